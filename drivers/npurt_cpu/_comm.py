@@ -1,0 +1,169 @@
+"""What a communicator does on every transport: match the ranks' calls, then let the data move."""
+
+from __future__ import annotations
+
+import functools
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import Collective, DriverComm, Label, Transfer
+from npurt.errors import AbortedError, CommError
+from npurt_cpu._deadlock import Detector
+from npurt_cpu._ending import Ending
+from npurt_cpu._endpoint import OFFER, RECEIPT, ROUND, Endpoint
+from npurt_cpu._memory import Memory
+from npurt_cpu._mismatch import Header, check_collective, disagreement
+from npurt_cpu._region import Region
+from npurt_cpu._stream import CpuStream, Fault
+
+_MAX_PATH = 1000
+
+
+@functools.lru_cache(maxsize=1024)
+def _contents(size: int, dtype: np.dtype[Any]) -> str:
+    return f"{size} x {dtype.name}"
+
+
+class CpuComm(DriverComm):
+    def __init__(self, endpoint: Endpoint, memory: Memory, detector: Detector) -> None:
+        self._endpoint = endpoint
+        self._memory = memory
+        self._detector = detector
+        self._is_closed = False
+
+    @property
+    def error(self) -> CommError | None:  # type: ignore[override]
+        return self._endpoint.error
+
+    @abstractmethod
+    def _run_collective(self, work: Collective, label: Label) -> None: ...
+
+    @abstractmethod
+    def _offer(self, transfer: Transfer) -> tuple[Any, Sequence[Region]]:
+        """Make a send's data available. Return what the receiver needs to fetch it."""
+
+    @abstractmethod
+    def _fetch(self, transfer: Transfer, offered: Any) -> None: ...
+
+    def collective(self, stream: CpuStream, work: Collective, label: Label) -> None:
+        self._submit(stream, partial(self._run_collective, work, label), label)
+
+    def transfer(self, stream: CpuStream, transfers: Sequence[Transfer], label: Label) -> None:
+        self._submit(stream, partial(self._run_transfers, transfers, label), label)
+
+    def abort(self, reason: str) -> None:
+        self._endpoint.leave("failed", reason)
+
+    def close(self) -> None:
+        endpoint = self._endpoint
+        endpoint.leave("closed", "closed the communicator, or ended, without making the matching call")
+        self._detector.remove(endpoint)
+        self._is_closed = True
+        if not endpoint.operations:  # otherwise the last of them does it
+            endpoint.mailbox.close()
+
+    def _submit(self, stream: CpuStream, operation: Callable[[], None], label: Label) -> None:
+        endpoint = self._endpoint
+        self._detector.note_user(stream.device)
+        endpoint.operations.append((stream, label))
+        stream.submit(partial(self._run, operation, label), label, partial(self._skip, label))
+
+    def _run(self, operation: Callable[[], None], label: Label) -> None:
+        endpoint = self._endpoint
+        try:
+            if endpoint.error is not None:
+                raise endpoint.error
+            operation()
+        except CommError as error:
+            raise endpoint.fail(error) from None
+        except BaseException as error:
+            endpoint.leave("failed", f"failed in {label}: {type(error).__name__}: {error}")
+            raise
+        finally:
+            self._finish()
+
+    def _skip(self, label: Label, fault: Fault) -> None:
+        cause = f"{fault.label} raised {fault.kind.__name__}: {fault.text}"
+        text = f"rank {self._endpoint.rank} skipped {label}, since {cause}"
+        self._endpoint.fail(
+            AbortedError(f"the communicator was aborted: {text}"), Ending.of(fault.kind, fault.text, text)
+        )
+        self._finish()
+
+    def _finish(self) -> None:
+        endpoint = self._endpoint
+        endpoint.last_finished = time.monotonic()
+        endpoint.operations.popleft()
+        if self._is_closed and not endpoint.operations:
+            endpoint.mailbox.close()
+
+    def _agree(
+        self,
+        signature: str,
+        label: Label,
+        data: Any = None,
+        regions: Sequence[Region] = (),
+        counts: tuple[Sequence[int], Sequence[int]] = ((), ()),
+    ) -> list[Header]:
+        """Begin a collective: swap headers with every peer, and raise unless all describe one operation."""
+        endpoint = self._endpoint
+        own = Header(signature, label.site[0][-_MAX_PATH:], label.site[1], data, *counts)
+        endpoint.broadcast(own, regions)
+        rounds, offers = endpoint.mail[ROUND], endpoint.mail[OFFER]
+        while late := [peer for peer in endpoint.peers if not rounds[peer]]:
+            for peer in late:
+                if offers[peer]:
+                    raise disagreement({endpoint.rank: own, peer: Header(*offers[peer][0])})
+            endpoint.wait(late)
+        headers = [own if peer == endpoint.rank else Header(*mail.popleft()) for peer, mail in enumerate(rounds)]
+        check_collective(headers)
+        endpoint.settle()
+        return headers
+
+    def _run_transfers(self, transfers: Sequence[Transfer], label: Label) -> None:
+        endpoint = self._endpoint
+        rank, mail = endpoint.rank, endpoint.mail
+        file, line = label.site[0][-_MAX_PATH:], label.site[1]
+        receipts_due: dict[int, int] = {}
+        receives: dict[int, deque[Transfer]] = {}
+
+        def describe(transfer: Transfer, data: Any = None) -> Header:
+            verb = "send to" if transfer.is_send else "recv from"
+            return Header(
+                f"{verb} rank {transfer.peer} of {_contents(transfer.size, transfer.dtype)}", file, line, data
+            )
+
+        for transfer in transfers:
+            if transfer.is_send:
+                data, regions = self._offer(transfer)
+                endpoint.mailbox.post(transfer.peer, (OFFER, rank, describe(transfer, data)), regions)
+                receipts_due[transfer.peer] = receipts_due.get(transfer.peer, 0) + 1
+            else:
+                receives.setdefault(transfer.peer, deque()).append(transfer)
+        while True:
+            late = [peer for peer, due in receipts_due.items() if len(mail[RECEIPT][peer]) < due]
+            for peer, waiting in receives.items():
+                while waiting and mail[OFFER][peer]:
+                    transfer, offer = waiting.popleft(), Header(*mail[OFFER][peer].popleft())
+                    if not offer.signature.endswith(f" of {_contents(transfer.size, transfer.dtype)}"):
+                        raise disagreement({rank: describe(transfer), peer: offer})
+                    self._fetch(transfer, offer.data)
+                    endpoint.mailbox.post(peer, (RECEIPT, rank, None))
+                if waiting:
+                    late.append(peer)
+            if not late:
+                break
+            for peer in late:
+                if mail[ROUND][peer]:
+                    own = next(transfer for transfer in transfers if transfer.peer == peer)
+                    raise disagreement({rank: describe(own), peer: Header(*mail[ROUND][peer][0])})
+            endpoint.wait(late)
+        for peer in receipts_due:
+            mail[RECEIPT][peer].clear()
+        endpoint.settle()

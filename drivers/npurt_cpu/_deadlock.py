@@ -1,0 +1,196 @@
+"""Finding cycles of waits across streams, hosts, communicators and processes.
+
+Blocked operations do the looking, so there is no monitor thread: every process in a cycle has one. Each
+process writes who waits for whom on a board that its peers read, and copies what it reads there, so news
+crosses communicators. Every wait carries the interval in which it is known to have held, and only waits
+that all held at one instant form a deadlock. A message in flight or a slow rank therefore never does.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+import struct
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from npurt.driver import format_ranks
+from npurt_cpu import _system
+from npurt_cpu._endpoint import Endpoint
+from npurt_cpu._stream import CpuStream, Wait, host_waits
+from npurt_cpu._wire import decode, encode
+
+_AGES = (1.0, 4.0, 16.0)  # instants to test, in seconds ago; the older ones let news travel round a long ring
+_MEMORY = 30.0
+_REFRESH = 0.2
+_MAX_BOARD = 4 << 20
+_MAX_LINES = 24
+_HEADER = struct.Struct("<II")
+
+
+class Node(NamedTuple):
+    """Something that is blocked: a stream, a host, or a rank, which stands for one of those."""
+
+    text: str
+    since: float
+    until: float
+    needs: tuple[str, ...]
+    any_will_do: bool = False
+    """True for a host, which can go on as soon as one of its threads can."""
+
+
+class Detector:
+    def __init__(self) -> None:
+        self.identity = secrets.token_hex(6)
+        self.streams: weakref.WeakValueDictionary[int, CpuStream] = weakref.WeakValueDictionary()
+        self.users: dict[int, dict[int, threading.Thread]] = {}
+        """By device: the threads that have used its communicators."""
+        self._lock = threading.Lock()
+        self._board: BinaryIO | None = None
+        self._endpoints: dict[Endpoint, list[BinaryIO]] = {}
+        self._reports: dict[str, Any] = {}
+        """By process: when it looked, and its nodes."""
+        self._verdicts: dict[str, Any] = {}
+        """By stream: since when it was blocked, when it was judged, and the cycle in words."""
+        self._refreshed = 0.0
+
+    def board(self) -> BinaryIO:
+        with self._lock:
+            self._board = self._board or _system.anonymous_file()
+            return self._board
+
+    def note_user(self, device: int) -> None:
+        users, thread = self.users.setdefault(device, {}), threading.current_thread()
+        if users.get(threading.get_ident()) is not thread:
+            users[threading.get_ident()] = thread
+
+    def add(self, endpoint: Endpoint, peer_boards: list[BinaryIO]) -> None:
+        with self._lock:
+            self._endpoints[endpoint] = peer_boards
+
+    def remove(self, endpoint: Endpoint) -> None:
+        with self._lock:
+            for board in self._endpoints.pop(endpoint, ()):
+                board.close()
+            if all(other.member.device != endpoint.member.device for other in self._endpoints):
+                self.users.pop(endpoint.member.device, None)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._board is not None:
+                self._board.close()
+                self._board = None
+
+    def examine(self, endpoint: Endpoint, *, refresh: bool) -> str | None:
+        """Return the deadlock that the endpoint's stalled operation is part of, in words, if there is one."""
+        assert endpoint.stall is not None
+        key = self._key(endpoint.operations[0][0])
+        with self._lock:
+            now = time.monotonic()
+            if refresh or now - self._refreshed >= _REFRESH:
+                self._refreshed = now
+                self._read_boards(now)
+                self._reports[self.identity] = (now, dict(self._local_nodes(now)))
+                self._judge(now)
+                self._write_board()
+            since, _, text = self._verdicts.get(key, (None, None, None))
+        return str(text) if since == endpoint.stall.since else None
+
+    def _key(self, stream: CpuStream) -> str:
+        return f"{self.identity}/stream {stream.native_handle}"
+
+    def _local_nodes(self, now: float) -> Iterator[tuple[str, Node]]:
+        def is_blocked(wait: Wait | None) -> bool:
+            return wait is not None and wait.stream.done < wait.ticket
+
+        owners = {endpoint.member.device: endpoint for endpoint in reversed(self._endpoints)}
+        for reference in self.streams.valuerefs():
+            stream = reference()
+            wait = stream and stream.waiting
+            if stream and wait and is_blocked(wait) and stream.device in owners:
+                waiter = f"{owners[stream.device]}: {wait.label} on stream {stream.name!r}"
+                text = f"{waiter} waits for stream {wait.stream.name!r}"
+                yield self._key(stream), Node(text, wait.since, now, (self._key(wait.stream),))
+        for device, owner in owners.items():
+            users = [ident for ident, thread in list(self.users.get(device, {}).items()) if thread.is_alive()]
+            waits = [wait for wait in map(host_waits.get, users) if wait and is_blocked(wait)]
+            if waits and len(waits) == len(users):
+                text = ", and ".join(f"{wait.label} waits for stream {wait.stream.name!r}" for wait in waits)
+                needs = tuple(self._key(wait.stream) for wait in waits)
+                since = max(wait.since for wait in waits)
+                yield (
+                    f"{self.identity}/host {device}",
+                    Node(f"{owner}: the host, in {text}", since, now, needs, True),
+                )
+        for endpoint in self._endpoints:
+            stall, operations = endpoint.stall, endpoint.operations.copy()
+            if endpoint.error is not None:
+                continue
+            stands_for = self._key(operations[0][0]) if operations else f"{self.identity}/host {endpoint.member.device}"
+            yield f"{endpoint.identity}/{endpoint.rank}", Node("", endpoint.last_finished, now, (stands_for,))
+            if operations and stall is not None and stall.since >= endpoint.last_finished:
+                stream, label = operations[0]
+                text = f"{endpoint}: {label} on stream {stream.name!r} waits for {format_ranks(stall.peers)}"
+                needs = tuple(f"{endpoint.identity}/{peer}" for peer in stall.peers)
+                yield stands_for, Node(text, stall.since, stall.checked, needs)
+
+    def _judge(self, now: float) -> None:
+        nodes = {key: Node(*node) for _, report in self._reports.values() for key, node in report.items()}
+        for age in _AGES:
+            stuck = find_stuck({key: node for key, node in nodes.items() if node.since <= now - age <= node.until})
+            for key, node in stuck.items():
+                if node.text and self._verdicts.get(key, (None,))[0] != node.since:
+                    self._verdicts[key] = (node.since, now, _describe(key, stuck))
+
+    def _read_boards(self, now: float) -> None:
+        for board in (board for boards in self._endpoints.values() for board in boards):
+            header = os.pread(board.fileno(), _HEADER.size, 0)
+            size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
+            data = os.pread(board.fileno(), min(size, _MAX_BOARD), _HEADER.size)
+            if size and zlib.crc32(data) == checksum:  # otherwise it is empty, or being rewritten
+                reports, verdicts = decode(data)
+                for known, news in ((self._reports, reports), (self._verdicts, verdicts)):
+                    known.update({key: item for key, item in news.items() if item[0] > known.get(key, (0,))[0]})
+        self._reports = {key: item for key, item in self._reports.items() if now - item[0] < _MEMORY}
+        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item[1] < _MEMORY}
+
+    def _write_board(self) -> None:
+        data = encode((self._reports, self._verdicts))
+        if self._board is not None and len(data) <= _MAX_BOARD:
+            os.pwrite(self._board.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
+
+
+def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """Return the nodes that can never go on. Whatever is not listed is taken to be running."""
+    stuck = dict(nodes)
+    while True:
+        movable = [
+            key
+            for key, node in stuck.items()
+            if not (all if node.any_will_do else any)(need in stuck for need in node.needs)
+        ]
+        if not movable:
+            return stuck
+        for key in movable:
+            del stuck[key]
+
+
+def _describe(start: str, stuck: Mapping[str, Node]) -> str:
+    lines: dict[str, str] = {}
+    unvisited = [start]
+    while unvisited:
+        key = unvisited.pop()
+        if key in stuck and key not in lines:
+            lines[key] = stuck[key].text
+            unvisited += reversed(stuck[key].needs)
+    texts = [text for text in lines.values() if text]
+    if len(texts) > _MAX_LINES:
+        texts[_MAX_LINES:] = [f"and {len(texts) - _MAX_LINES} more"]
+    return "\n  ".join(["deadlock: these wait for each other, and none can go on.", *texts]) + (
+        "\nEvery send needs its receive to be reached: order the calls alike on all ranks, or put opposite "
+        "transfers in one comm.batch()"
+    )

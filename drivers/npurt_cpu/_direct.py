@@ -1,0 +1,104 @@
+"""The transport within one host: ranks read each other's buffers in place.
+
+A rank only ever writes its own memory. So a peer that is paused, and resumes after the others gave up and
+moved on, cannot overwrite anything. It may read stale data, but then the message that follows its last
+read bounces, and its operation fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import Collective, DriverWindow, Label, Transfer
+from npurt_cpu._comm import CpuComm
+from npurt_cpu._layout import buffer_sizes, incoming_parts
+from npurt_cpu._reduce import Vector, reduce_into
+from npurt_cpu._region import Region
+from npurt_cpu._stream import CpuStream
+from npurt_cpu._window import CpuWindow
+
+_INLINE_BYTES = 4096
+"""Data up to this size rides in the header, which saves the closing exchange."""
+_ROUND_BYTES = 4 << 20
+"""How much a rank reduces before the others collect it, while it is still in the cache."""
+
+
+class DirectComm(CpuComm):
+    def _expose(self, address: int, nbytes: int, regions: list[Region], *, inline: bool) -> Any:
+        """Return how a peer can read a buffer: its bytes, or its region and offset."""
+        if inline or not nbytes:
+            return self._memory.view(address, nbytes).tobytes()
+        region = self._memory.locate(address)
+        regions.append(region)
+        return region.identity, address - region.origin
+
+    def _read(self, exposed: Any, offset: int, nbytes: int) -> Vector:
+        if type(exposed) is bytes:
+            return np.frombuffer(exposed, np.uint8, nbytes, offset)
+        offset += exposed[1]
+        return self._endpoint.mailbox.regions[exposed[0]].bytes[offset : offset + nbytes]
+
+    def _offer(self, transfer: Transfer) -> tuple[Any, Sequence[Region]]:
+        regions: list[Region] = []
+        nbytes = transfer.size * transfer.dtype.itemsize
+        return self._expose(transfer.address, nbytes, regions, inline=nbytes <= _INLINE_BYTES), regions
+
+    def _fetch(self, transfer: Transfer, offered: Any) -> None:
+        nbytes = transfer.size * transfer.dtype.itemsize
+        self._memory.view(transfer.address, nbytes)[:] = self._read(offered, 0, nbytes)
+
+    def _run_collective(self, work: Collective, label: Label) -> None:
+        endpoint = self._endpoint
+        rank, size = endpoint.rank, endpoint.member.size
+        send_bytes, recv_bytes = buffer_sizes(work, rank, size)
+        part = work.size * work.dtype.itemsize
+        is_inline = work.kind != "all_to_all" and part * (size if "scatter" in work.kind else 1) <= _INLINE_BYTES
+        is_shared_out = work.kind == "all_reduce" and not is_inline
+        regions: list[Region] = []
+        data = (
+            self._expose(work.send, send_bytes, regions, inline=is_inline),
+            self._expose(work.recv, recv_bytes, regions, inline=False) if is_shared_out else None,
+        )
+        headers = self._agree(work.signature, label, data, regions, (work.send_counts, work.recv_counts))
+        for region in regions:
+            endpoint.mailbox.regions[region.identity] = region
+        out = self._memory.view(work.recv, recv_bytes)
+
+        def reduce(target: Vector, offset: int) -> None:
+            sources = [self._read(header.data[0], offset, target.size).view(work.dtype) for header in headers]
+            reduce_into(target.view(work.dtype), sources, work.op)
+
+        if is_shared_out:
+            # Each rank reduces its share of a round, and then collects the others' shares from their outputs.
+            for start in range(0, part, _ROUND_BYTES * size):
+                length = min(part - start, _ROUND_BYTES * size)
+                share = -(-length // (64 * size)) * 64
+                cuts = [start + min(index * share, length) for index in range(size + 1)]
+                reduce(out[cuts[rank] : cuts[rank + 1]], cuts[rank])
+                endpoint.barrier()
+                for peer in endpoint.peers:
+                    low, high = cuts[peer], cuts[peer + 1]
+                    out[low:high] = self._read(headers[peer].data[1], low, high - low)
+        elif "reduce" in work.kind:
+            if recv_bytes:
+                reduce(out, rank * part if work.kind == "reduce_scatter" else 0)
+        else:
+            for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
+                out[target : target + nbytes] = self._read(headers[source].data[0], offset, nbytes)
+        if not is_inline:
+            endpoint.barrier()
+
+    def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
+        window = CpuWindow(self._endpoint, self._memory, nbytes)
+
+        def connect() -> None:
+            own = window.region
+            headers = self._agree("Window", label, (own.identity, own.start - own.origin), [own])
+            regions = {**self._endpoint.mailbox.regions, own.identity: own}
+            window.connect([(regions[header.data[0]], header.data[1]) for header in headers])
+
+        self._submit(stream, connect, label)
+        return window

@@ -1,0 +1,147 @@
+"""The driver itself: devices, and the choice of transport."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+from typing import Protocol
+
+from npurt.config import Settings
+from npurt.driver import (
+    CHIPS,
+    SEAM_VERSION,
+    Capability,
+    CopyKind,
+    DeviceInfo,
+    Driver,
+    DriverComm,
+    FailureHandler,
+    Label,
+    Membership,
+    format_site,
+)
+from npurt.errors import CommError, UnsupportedError
+from npurt_cpu import _system
+from npurt_cpu._comm import CpuComm
+from npurt_cpu._deadlock import Detector
+from npurt_cpu._direct import DirectComm
+from npurt_cpu._endpoint import Endpoint
+from npurt_cpu._hub import Hub
+from npurt_cpu._join import NEEDS_MPI, Lobby
+from npurt_cpu._memory import Memory
+from npurt_cpu._roster import Hello, Root
+from npurt_cpu._stream import CpuStream, Fault
+from npurt_cpu._wire import MAX_RANKS, encode
+
+
+class _Rendezvous(Protocol):
+    root: Root
+
+    @property
+    def is_done(self) -> bool: ...
+    def close(self) -> None: ...
+
+
+class CpuDriver(Driver):
+    seam_version = SEAM_VERSION
+    capabilities = frozenset(Capability)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._physical = settings.visible_devices(settings.cpu_devices)
+        self._memories: dict[int | None, Memory] = {}
+        self._uncleared: dict[Label, Fault] = {}
+        self._detector = Detector()
+        self._lobby = Lobby()
+        self._rendezvous: set[_Rendezvous] = set()
+
+    def device_count(self) -> int:
+        return len(self._physical)
+
+    def device_info(self, device: int) -> DeviceInfo:
+        chip = self.settings.cpu_chip
+        if chip == "generic":
+            return DeviceInfo("simulated NPU", CHIPS["a2"], advisory=True)
+        return DeviceInfo(f"simulated Ascend {CHIPS[chip].name}", CHIPS[chip], block_padding=32 * (chip != "950"))
+
+    def virtual_memory(self, device: int | None) -> Memory:
+        if device not in self._memories:
+            if device is None:
+                memory = Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 256 << 20)
+            else:
+                memory = Memory(self.settings.cpu_memory, self.settings.cpu_memory)
+            self._memories.setdefault(device, memory)
+        return self._memories[device]
+
+    def mem_info(self, device: int) -> tuple[int, int]:
+        memory = self.virtual_memory(device)
+        return memory.capacity - memory.used, memory.capacity
+
+    def allocate(self, device: int | None, nbytes: int) -> int:
+        return self.virtual_memory(device).allocate(nbytes)
+
+    def free(self, device: int | None, address: int) -> None:
+        self.virtual_memory(device).free(address)
+
+    def copy_now(self, device: int, target: int, source: int, nbytes: int, kind: CopyKind) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> CpuStream:
+        stream = CpuStream(device, name, on_failure, self._uncleared, self._memories)
+        self._detector.streams[stream.native_handle] = stream
+        return stream
+
+    def resume(self, label: Label) -> None:
+        self._uncleared.pop(label).clear()
+
+    def create_root_info(self, spans_hosts: bool) -> bytes:
+        hub: _Rendezvous
+        if (self.settings.cpu_transport or ("mpi" if spans_hosts else "direct")) == "direct":
+            hub = Hub()
+        else:
+            try:
+                from npurt_cpu._mpi_join import MpiHub
+            except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI library
+                return encode(Root("mpi", "", "", b""))  # so that every rank gets the error, on joining
+            hub = MpiHub()
+        self._rendezvous -= {other for other in list(self._rendezvous) if other.is_done}
+        self._rendezvous.add(hub)
+        return encode(hub.root)
+
+    def join(self, root_info: bytes, member: Membership, label: Label) -> DriverComm:
+        root = Root.parse(root_info)
+        if member.size > MAX_RANKS:
+            raise UnsupportedError(f"size is {member.size}, but the cpu driver takes {MAX_RANKS} ranks at most")
+        device = f"device {self._physical[member.device]} of host {_system.host_identity()}"
+        site = format_site(label.site)[-1000:].encode(errors="backslashreplace").decode()
+        buffer_size_mb = member.buffer_size_mb or 0
+        hello = Hello(
+            root.token,
+            member.rank,
+            member.size,
+            buffer_size_mb,
+            member.timeout,
+            device,
+            self._detector.identity,
+            site,
+        )
+        kind: type[CpuComm] = DirectComm
+        if root.transport == "direct":
+            mailbox, boards = self._lobby.join(root, hello, self._detector.board())
+        else:
+            try:
+                from npurt_cpu._mpi import MpiComm
+                from npurt_cpu._mpi_join import join_over_mpi
+            except (ImportError, RuntimeError) as error:
+                raise CommError(f"rank {member.rank} cannot load MPI ({error}); {NEEDS_MPI}") from error
+            kind, mailbox, boards = MpiComm, join_over_mpi(root, hello), []
+        endpoint = Endpoint(hashlib.sha256(root.token).hexdigest()[:12], member, mailbox, self._detector)
+        self._detector.add(endpoint, boards)
+        self._detector.note_user(member.device)
+        return kind(endpoint, self.virtual_memory(member.device), self._detector)
+
+    def close(self) -> None:
+        for hub in list(self._rendezvous):
+            hub.close()
+        self._detector.close()

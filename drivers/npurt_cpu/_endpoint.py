@@ -1,0 +1,143 @@
+"""One rank's conversation with its peers, and all the ways in which waiting for them can end."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from npurt.driver import Label, Membership, format_ranks
+from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockError
+from npurt_cpu._ending import Ending
+from npurt_cpu._mailbox import Mailbox, Message
+from npurt_cpu._region import Region
+from npurt_cpu._stream import CpuStream
+
+if TYPE_CHECKING:
+    from npurt_cpu._deadlock import Detector
+
+ROUND, OFFER, RECEIPT = range(3)
+"""The kinds of message: a step of a collective, a send that is ready, and word that it was received."""
+
+_PATIENCE = 0.02
+_TICK = 0.25
+
+
+class Stall(NamedTuple):
+    """An operation that had heard nothing from `peers` between `since` and `checked`."""
+
+    peers: Sequence[int]
+    since: float
+    checked: float
+
+
+class Endpoint:
+    def __init__(self, identity: str, member: Membership, mailbox: Mailbox, detector: Detector) -> None:
+        self.identity = identity
+        self.member = member
+        self.rank = member.rank
+        self.peers = [peer for peer in range(member.size) if peer != member.rank]
+        self.mailbox = mailbox
+        self.mail: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in range(3)]
+        """What has arrived, by kind and sender."""
+        self.operations: deque[tuple[CpuStream, Label]] = deque()
+        """Those queued and not finished. The first is the only one that can be running."""
+        self.last_finished = 0.0
+        self.stall: Stall | None = None
+        self.error: CommError | None = None
+        self._detector = detector
+        self._lock = threading.Lock()
+
+    def __str__(self) -> str:
+        name = self.member.name
+        return f"rank {self.rank}" if name is None else f"rank {self.rank} of communicator {name!r}"
+
+    def fail(self, error: CommError, ending: Ending | None = None) -> CommError:
+        """Finish the communicator, unless it is already, and return the error that did."""
+        with self._lock:
+            if self.error is None:
+                # Peers are told first: once the error is known here, the buffers that they read may be reused.
+                self.mailbox.end(ending or Ending.of(type(error), str(error), f"rank {self.rank} failed: {error}"))
+                self.error = error
+            return self.error
+
+    def leave(self, kind: str, reason: str) -> None:
+        text = f"rank {self.rank} {reason}"
+        self.fail(AbortedError(f"the communicator was aborted: {text}"), Ending(kind, text[:4000]))
+
+    def fail_because(self, ending: Ending, label: Label) -> CommError:
+        """Fail on account of a peer, and pass its reason on."""
+        passed = ending._replace(kind="failed") if ending.kind == "closed" else ending
+        return self.fail(ending.to_error(f"{label} on {self}"), passed)
+
+    def time_out(self, label: Label, awaited: str) -> CommError:
+        return self.fail(
+            CommTimeoutError(
+                f"{label} on {self} timed out after {self.member.timeout:g} s waiting for {awaited}; if it is only "
+                "slow, raise the timeout with NPURT_TIMEOUT or Communicator(timeout=...)"
+            )
+        )
+
+    def broadcast(self, body: Any, regions: Sequence[Region] = ()) -> None:
+        """Post one step of a collective to every peer."""
+        message = (ROUND, self.rank, body)
+        for peer in self.peers:
+            self.mailbox.post(peer, message, regions)
+
+    def barrier(self) -> None:
+        """Meet every peer. A peer that gave up on the way, and may have reused its buffers, fails it."""
+        self.broadcast(None)
+        rounds = self.mail[ROUND]
+        while late := [peer for peer in self.peers if not rounds[peer]]:
+            self.wait(late)
+        for peer in self.peers:
+            rounds[peer].popleft()
+        self.settle()
+
+    def settle(self) -> None:
+        """See that all that was posted reached a rank which was still waiting for it."""
+        mailbox = self.mailbox
+        while mailbox.unsent() or mailbox.bounced:
+            self.wait(())
+
+    def wait(self, late: Collection[int]) -> None:
+        """Block until there is news, while the running operation needs to hear from `late`."""
+        mailbox = self.mailbox
+        is_troubled = mailbox.endings or self.error is not None
+        message = None if is_troubled else mailbox.receive(_PATIENCE)
+        self.file(message or self._wait_long(late))
+
+    def file(self, message: Message | None) -> None:
+        if message is not None:
+            kind, sender, body = message
+            self.mail[kind][sender].append(body)
+
+    def _wait_long(self, late: Collection[int]) -> Message | None:
+        mailbox, label = self.mailbox, self.operations[0][1]
+        since = time.monotonic()
+        timeout = 0.0
+        try:
+            while True:
+                with self._lock:
+                    if self.error is not None:
+                        raise self.error
+                # Taken before the look: whatever a peer sent before it left is then sure to be seen.
+                endings, checked = dict(mailbox.endings), time.monotonic()
+                message = mailbox.receive(timeout)
+                awaited = sorted({*late, *mailbox.unsent(), *mailbox.bounced})
+                if message is not None or not awaited:
+                    return message
+                self.stall = Stall(awaited, since, checked)
+                gone = [endings[peer] for peer in awaited if peer in endings]
+                if checked - since >= _TICK and (cycle := self._detector.examine(self, refresh=bool(gone))):
+                    raise self.fail(DeadlockError(cycle))
+                if gone:
+                    raise self.fail_because(min(gone, key=lambda ending: ending.kind == "closed"), label)
+                remaining = since + self.member.timeout - time.monotonic()
+                if remaining <= 0:
+                    raise self.time_out(label, format_ranks(awaited))
+                timeout = 0 if any(peer in mailbox.endings for peer in awaited) else min(_TICK, remaining)
+        finally:
+            self.stall = None

@@ -1,0 +1,54 @@
+"""Which bytes of which buffer each collective moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from npurt.driver import Collective
+
+
+def buffer_sizes(work: Collective, rank: int, size: int) -> tuple[int, int]:
+    """Return how many bytes this rank's input and output have."""
+    is_root = rank == work.root
+    match work.kind:
+        case "all_to_all":
+            send, recv = sum(work.send_counts), sum(work.recv_counts)
+        case "reduce":
+            send, recv = work.size, work.size * is_root
+        case "broadcast":
+            send, recv = work.size * is_root, work.size * (not is_root)
+        case "all_gather":
+            send, recv = work.size, work.size * size
+        case "reduce_scatter":
+            send, recv = work.size * size, work.size
+        case "scatter":
+            send, recv = work.size * size * is_root, work.size
+        case _:
+            send = recv = work.size
+    return send * work.dtype.itemsize, recv * work.dtype.itemsize
+
+
+def incoming_parts(
+    work: Collective, rank: int, send_counts: Sequence[Sequence[int]]
+) -> list[tuple[int, int, int, int]]:
+    """For a collective that only moves data, list what `rank` gets, given every rank's send counts.
+
+    Each part is its source rank, its offset in that rank's input, its offset in the output, and its bytes.
+    """
+    itemsize = work.dtype.itemsize
+    part = work.size * itemsize
+    match work.kind:
+        case "broadcast" if rank != work.root:
+            return [(work.root, 0, 0, part)]
+        case "scatter":
+            return [(work.root, rank * part, 0, part)]
+        case "all_gather":
+            return [(source, 0, source * part, part) for source in range(len(send_counts))]
+        case "all_to_all":
+            targets = accumulate((counts[rank] for counts in send_counts), initial=0)
+            return [
+                (source, sum(counts[:rank]) * itemsize, target * itemsize, counts[rank] * itemsize)
+                for source, (counts, target) in enumerate(zip(send_counts, targets, strict=False))
+            ]
+    return []

@@ -1,0 +1,226 @@
+"""How ranks pass small messages: through queues within a process, and through sockets between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Collection, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from npurt.errors import DriverError
+from npurt_cpu import _system
+from npurt_cpu._ending import Ending
+from npurt_cpu._region import Region
+from npurt_cpu._wire import MAX_MESSAGE, decode, encode
+
+Message = tuple[Any, ...]
+
+_SPIN_SECONDS = 300e-6
+_RIGHTS_SPACE = socket.CMSG_SPACE(8)
+
+
+class Mailbox(ABC):
+    """One rank's inbox, and its way to every peer's. Messages from one peer arrive in order.
+
+    One thread at a time may post and receive; any thread may call `end` and `survey`.
+    """
+
+    def __init__(self) -> None:
+        self.endings: dict[int, Ending] = {}
+        """Peers known to have left. Whatever they sent before can still be received."""
+        self.bounced: set[int] = set()
+        """Peers that had left before a message reached them."""
+        self.regions: dict[int, Region] = {}
+        """What peers have shared, by identity."""
+
+    @abstractmethod
+    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
+        """Send without blocking. The peer can reach `regions` by the time it has the message."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> Message | None:
+        """Return the next message; or `None` on timeout, and early when something else has changed."""
+
+    @abstractmethod
+    def end(self, ending: Ending) -> None:
+        """Leave: from now on messages to this rank bounce, and peers can read why."""
+
+    def unsent(self) -> Collection[int]:
+        """Return the peers whose inboxes are too full for what was posted to them."""
+        return ()
+
+    def survey(self) -> dict[int, Ending]:
+        """Return the peers that have left by now, without receiving anything."""
+        return dict(self.endings)
+
+    def close(self) -> None:
+        self.regions = {}
+
+
+class Switchboard:
+    """What the ranks of a communicator share when all are threads of one process."""
+
+    def __init__(self) -> None:
+        self.queues: dict[int, SimpleQueue[Message | None]] = {}
+        self.endings: dict[int, Ending] = {}
+        self.regions: dict[int, Region] = {}
+
+
+class QueueMailbox(Mailbox):
+    def __init__(self, switchboard: Switchboard, rank: int, size: int) -> None:
+        super().__init__()
+        self._switchboard = switchboard
+        self._queues = [switchboard.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
+        self._rank = rank
+        self.endings = switchboard.endings
+        self.regions = switchboard.regions
+
+    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
+        for region in regions:
+            self.regions[region.identity] = region
+        if peer in self.endings:
+            self.bounced.add(peer)
+        else:
+            self._queues[peer].put(message)
+
+    def receive(self, timeout: float) -> Message | None:
+        queue = self._queues[self._rank]
+        try:
+            message = queue.get(timeout=timeout)
+            while message is None:  # a wake-up must not hide the messages behind it
+                message = queue.get_nowait()
+        except Empty:
+            return None
+        return message
+
+    def end(self, ending: Ending) -> None:
+        self.endings[self._rank] = ending
+        for queue in self._queues:
+            queue.put(None)
+
+
+class SocketMailbox(Mailbox):
+    """Each rank reads one end of a socket pair, and all its peers hold the other end.
+
+    So a wait is one `poll`, and a dead rank shows as a hang-up. A rank that leaves writes its reason the
+    other way, where every peer can peek at it.
+    """
+
+    def __init__(self, inbox: socket.socket, addresses: dict[int, socket.socket], rank: int) -> None:
+        super().__init__()
+        self._inbox = inbox
+        self._addresses = addresses
+        self._peers = {address.fileno(): peer for peer, address in addresses.items() if peer != rank}
+        self._may_spin = len(addresses) <= _system.usable_cores()
+        self._buffer = memoryview(bytearray(MAX_MESSAGE))
+        self._shared: set[tuple[int, int]] = set()
+        self._outboxes: dict[int, deque[tuple[bytes, Region | None]]] = {}
+        self._peek_lock = threading.Lock()
+        self._poller = select.poll()
+        for fd in (inbox.fileno(), *self._peers):
+            self._poller.register(fd, select.POLLIN)
+
+    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
+        for region in regions:
+            if (peer, region.identity) not in self._shared:
+                self._shared.add((peer, region.identity))
+                self._send(peer, encode(region.identity), region)
+        self._send(peer, encode(message), None)
+
+    def _send(self, peer: int, data: bytes, region: Region | None) -> None:
+        if peer in self._outboxes or not self._try_send(peer, data, region):
+            self._outboxes.setdefault(peer, deque()).append((data, region))
+
+    def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
+        try:
+            _system.send(self._addresses[peer], data, region.descriptors() if region else ())
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            self._note_ending(peer)
+            self.bounced.add(peer)
+        except OSError as error:
+            if error.errno != _system.TOO_MANY_IN_FLIGHT:
+                raise
+            return False
+        return True
+
+    def unsent(self) -> Collection[int]:
+        return self._outboxes
+
+    def _flush(self) -> bool:
+        """Send what now fits, and return whether anything did."""
+        progressed = False
+        for peer, outbox in list(self._outboxes.items()):
+            while outbox and self._try_send(peer, *outbox[0]):
+                outbox.popleft()
+                progressed = True
+            if not outbox:
+                del self._outboxes[peer]
+        return progressed
+
+    def receive(self, timeout: float) -> Message | None:
+        if self._outboxes:
+            timeout = 0 if self._flush() else min(timeout, 0.005)
+        poll = self._poller.poll
+        ready = poll(0)
+        if not ready and timeout:
+            if self._may_spin:
+                deadline = time.perf_counter() + _SPIN_SECONDS
+                while not ready and time.perf_counter() < deadline:
+                    ready = poll(0)
+            ready = ready or poll(timeout * 1000)
+        for fd, _ in ready:
+            if fd in self._peers:
+                self._poller.unregister(fd)
+                self._note_ending(self._peers[fd])
+        while ready:
+            try:
+                size, rights, flags, _ = self._inbox.recvmsg_into([self._buffer], _RIGHTS_SPACE)
+            except BlockingIOError:
+                break
+            if flags & socket.MSG_CTRUNC:
+                raise DriverError("cannot take a peer's memory: too many open files; raise `ulimit -n`")
+            if not rights:
+                message: Message | None = decode(self._buffer[:size]) if size else None
+                return message
+            identity, fds = decode(self._buffer[:size]), rights[0][2]
+            self.regions[identity] = Region.attach(identity, struct.unpack(f"{len(fds) // 4}i", fds))
+        return None
+
+    def survey(self) -> dict[int, Ending]:
+        with self._peek_lock:
+            poller = select.poll()
+            for fd in self._peers:
+                poller.register(fd, select.POLLIN)
+            gone = [self._peers[fd] for fd, _ in poller.poll(0)]
+        for peer in gone:
+            self._note_ending(peer)
+        return dict(self.endings)
+
+    def _note_ending(self, peer: int) -> None:
+        words = b""
+        with self._peek_lock:
+            for _ in range(2):  # a peer that left mail unread costs one reader a reset first
+                with contextlib.suppress(OSError):
+                    words = words or self._addresses[peer].recv(MAX_MESSAGE, socket.MSG_PEEK)
+        self.endings.setdefault(peer, Ending(*decode(words)) if words else Ending.death(peer))
+
+    def end(self, ending: Ending) -> None:
+        with contextlib.suppress(OSError):
+            _system.send(self._inbox, encode(ending))
+            self._inbox.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        super().close()
+        with self._peek_lock:
+            self._peers = {}
+            for connection in (self._inbox, *self._addresses.values()):
+                connection.close()

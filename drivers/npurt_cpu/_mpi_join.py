@@ -1,0 +1,103 @@
+"""The rendezvous over MPI. Importing this module initialises MPI."""
+
+from __future__ import annotations
+
+import hmac
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+
+from mpi4py import MPI
+
+from npurt.errors import CommError, CommTimeoutError, MismatchError
+from npurt_cpu._join import NEEDS_MPI
+from npurt_cpu._mpi_mailbox import MpiMailbox, naps, send_detached, try_receive
+from npurt_cpu._roster import USED_UP, Hello, Root, Roster, raise_if_refused, refusal
+from npurt_cpu._wire import decode, encode
+
+_SLACK = 2.0
+_used_tokens: set[bytes] = set()
+
+
+def _tags(token: bytes) -> Iterator[int]:
+    """Yield the tags, on `COMM_WORLD`, of a root info's requests, its replies and its group."""
+    first = int.from_bytes(token[:4], "little") % ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 3) * 3
+    yield from range(first, first + 3)
+
+
+class MpiHub:
+    """Hears every rank's request, and answers each with the members' ranks in `COMM_WORLD`."""
+
+    def __init__(self) -> None:
+        self.root = Root("mpi", "", str(MPI.COMM_WORLD.rank), secrets.token_bytes(32))
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._serve, name="npurt root info", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def close(self) -> None:
+        self._is_stopped = True
+        self._thread.join()
+
+    def _serve(self) -> None:
+        request_tag, reply_tag, _ = _tags(self.root.token)
+        roster = Roster()
+        guests: list[tuple[int, int]] = []
+        reply, told = None, 0
+        for _ in naps():
+            if self._is_stopped or MPI.Is_finalized():
+                return
+            source, data = try_receive(MPI.COMM_WORLD, request_tag)
+            hello = Hello.parse(data) if data else None
+            try:
+                if hello is not None and hmac.compare_digest(hello.token, self.root.token):
+                    is_shared = any(source == other for _, other in guests)
+                    guests.append((hello.rank, source))
+                    if is_shared:
+                        raise MismatchError(f"rank {hello.rank} shares its process; over MPI each rank needs its own")
+                    roster.admit(hello)
+                roster.check_deadline()
+            except CommError as error:
+                reply = reply or refusal(error)
+            if roster.is_complete:
+                reply = reply or encode(("welcome", [source for _, source in sorted(guests)]))
+            if reply is not None:
+                for _, guest in guests[told:]:
+                    send_detached(MPI.COMM_WORLD, reply, guest, reply_tag)
+                told = len(guests)
+                if all(told >= member.size for member in roster.members.values()):
+                    return
+
+
+def join_over_mpi(root: Root, hello: Hello) -> MpiMailbox:
+    world = MPI.COMM_WORLD
+    who = f"rank {hello.rank} cannot join at {hello.site}"
+    if hello.size > world.size or not root.address.isdecimal() or int(root.address) >= world.size:
+        raise CommError(f"{who}: it needs {hello.size} ranks with MPI, and MPI has {world.size}; {NEEDS_MPI}")
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise CommError(f"{who}: streams are threads, so MPI must be initialised with MPI_THREAD_MULTIPLE")
+    if root.token in _used_tokens:
+        raise CommError(f"{who}, since {USED_UP}")
+    request_tag, reply_tag, group_tag = _tags(root.token)
+    send_detached(world, encode(hello), int(root.address), request_tag)
+    deadline = time.monotonic() + hello.timeout + _SLACK
+    for _ in naps():
+        _, data = try_receive(world, reply_tag)
+        if data:
+            break
+        if time.monotonic() > deadline:
+            raise CommTimeoutError(f"{who}: it timed out after {hello.timeout:g} s. Perhaps {USED_UP}")
+    _used_tokens.add(root.token)
+    reply = decode(data)
+    raise_if_refused(reply)
+    everyone = world.Get_group()
+    members = everyone.Incl(list(reply[1]))
+    try:
+        return MpiMailbox(world.Create_group(members, group_tag))
+    finally:
+        members.Free()
+        everyone.Free()

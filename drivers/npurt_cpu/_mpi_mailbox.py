@@ -1,0 +1,113 @@
+"""Control messages over MPI. No call here blocks, so that timeouts and aborts work."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from mpi4py import MPI
+
+from npurt_cpu._ending import Ending
+from npurt_cpu._mailbox import Mailbox, Message
+from npurt_cpu._region import Region
+from npurt_cpu._wire import decode, encode
+
+CONTROL_TAG, DATA_TAG = 1, 2
+_ENDING = -1
+
+_lock = threading.Lock()
+_in_flight: list[tuple[MPI.Request, object]] = []
+"""Requests that nobody waits for, with the buffers that MPI may use until they complete."""
+_retiring: list[MpiMailbox] = []
+"""Closed mailboxes that a peer may still write to."""
+
+
+def naps() -> Iterator[None]:
+    """Pace a polling loop: eagerly at first, and then sleeping for up to 5 ms."""
+    began = time.monotonic()
+    while True:
+        yield
+        waited = time.monotonic() - began
+        time.sleep(0 if waited < 0.02 else min(waited / 50, 0.005))
+
+
+def detach(request: MPI.Request, buffers: object) -> None:
+    with _lock:
+        _in_flight.append((request, buffers))
+    _reap()
+
+
+@atexit.register  # MPI complains at its end of requests that were never tested
+def _reap() -> None:
+    with _lock:
+        if not MPI.Is_finalized():
+            _in_flight[:] = [entry for entry in _in_flight if not entry[0].Test()]
+
+
+def send_detached(comm: MPI.Comm, data: bytes, peer: int, tag: int) -> None:
+    detach(comm.Isend([data, MPI.BYTE], peer, tag), data)
+
+
+def try_receive(comm: MPI.Comm, tag: int) -> tuple[int, bytes]:
+    """Return the source and bytes of a message that has arrived; the bytes are empty if none has."""
+    status = MPI.Status()
+    message = comm.Improbe(MPI.ANY_SOURCE, tag, status)
+    if message is None:
+        return -1, b""
+    data = bytearray(status.Get_count(MPI.BYTE))
+    message.Recv([data, MPI.BYTE])
+    return status.Get_source(), bytes(data)
+
+
+class MpiMailbox(Mailbox):
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        super().__init__()
+        self.comm = comm
+        self._ending: Ending | None = None
+
+    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
+        if peer in self.endings:
+            self.bounced.add(peer)
+        else:
+            send_detached(self.comm, encode(message), peer, CONTROL_TAG)
+
+    def receive(self, timeout: float) -> Message | None:
+        deadline = time.monotonic() + timeout
+        for _ in naps():
+            source, data = try_receive(self.comm, CONTROL_TAG)
+            if data:
+                message: Message = decode(data)
+                if message[0] != _ENDING:
+                    return message
+                self.endings[source] = Ending(*message[1])
+                deadline = 0  # only what has arrived already can still matter
+            elif time.monotonic() >= deadline or self._ending is not None:
+                break
+        return None
+
+    def end(self, ending: Ending) -> None:
+        self._ending = ending
+        if not MPI.Is_finalized():
+            for peer in range(self.comm.size):
+                if peer != self.comm.rank:
+                    send_detached(self.comm, encode((_ENDING, ending)), peer, CONTROL_TAG)
+
+    def close(self) -> None:
+        """Free the MPI communicator once every peer has left it, so that no late message finds its successor."""
+        super().close()
+        with _lock:
+            candidates = [*_retiring, self]
+            _retiring.clear()
+        for mailbox in () if MPI.Is_finalized() else candidates:
+            if mailbox.comm == MPI.COMM_NULL:
+                continue
+            while mailbox.receive(0) is not None:
+                pass
+            endings = [*mailbox.endings.values(), mailbox._ending]
+            if len(endings) < mailbox.comm.size:
+                with _lock:
+                    _retiring.append(mailbox)
+            elif all(ending is not None and ending.kind == "closed" for ending in endings):
+                mailbox.comm.Free()

@@ -1,0 +1,108 @@
+"""Sparse shared mappings: where all simulated memory lives."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import resource
+import secrets
+import socket
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from npurt.config import format_size
+from npurt.driver import address_of
+from npurt.errors import DriverError
+from npurt_cpu import _system
+
+ALIGNMENT = max(64 << 10, mmap.PAGESIZE)
+
+_lock = threading.Lock()
+_mapped: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _mapped.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class Region:
+    """One file, mapped once in each process that uses it. Only touched pages cost memory.
+
+    The mapping lasts while any NumPy view of it does, so a stale view never faults. Peers map a region
+    read-only, unless it has a `bell`, the socket that announces writes into a window.
+    """
+
+    def __init__(self, identity: int, file: BinaryIO, bell: socket.socket | None, *, writable: bool) -> None:
+        self.identity = identity
+        self.bell = bell
+        self._file = file
+        closers: list[BinaryIO | socket.socket] = [file] if bell is None else [file, bell]
+        weakref.finalize(self, lambda: [descriptor.close() for descriptor in closers]).atexit = False
+        self._mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ | mmap.PROT_WRITE * writable)
+        _system.exclude_from_core_dumps(self._mapping)
+        self.bytes = np.frombuffer(self._mapping, np.uint8)
+        self.origin = address_of(self.bytes)
+        self.start = -(-self.origin // ALIGNMENT) * ALIGNMENT
+        """The first address to hand out."""
+        self.nbytes = self.bytes.size - ALIGNMENT
+        _mapped[identity] = self
+
+    @classmethod
+    def create(cls, nbytes: int, bell: socket.socket | None = None) -> Region:
+        try:
+            file = _system.anonymous_file()
+            try:
+                file.truncate(nbytes + ALIGNMENT)
+                return cls(secrets.randbits(63), file, bell, writable=True)
+            except BaseException:
+                file.close()
+                raise
+        except OSError as error:
+            raise _refusal(nbytes, error) from error
+
+    @classmethod
+    def attach(cls, identity: int, fds: Sequence[int]) -> Region:
+        """Map a peer's region from its `descriptors`, which this call takes over."""
+        with _lock:
+            region = _mapped.get(identity)
+            if region is not None:
+                for fd in fds:
+                    os.close(fd)
+                return region
+            nbytes = os.fstat(fds[0]).st_size
+            bell = _system.adopt_socket(fds[1]) if len(fds) > 1 else None
+            try:
+                return cls(identity, _system.adopt_file(fds[0]), bell, writable=bell is not None)
+            except OSError as error:
+                raise _refusal(nbytes, error) from error
+
+    def descriptors(self) -> list[int]:
+        return [self._file.fileno()] if self.bell is None else [self._file.fileno(), self.bell.fileno()]
+
+    def discard(self, address: int, nbytes: int) -> None:
+        _system.discard_pages(self._mapping, address - self.origin, nbytes)
+
+
+def _refusal(nbytes: int, error: OSError) -> DriverError:
+    limits = [
+        f"`ulimit {flag}` is {write(limit)}"
+        for flag, kind, write in (
+            ("-v", resource.RLIMIT_AS, format_size),
+            ("-f", resource.RLIMIT_FSIZE, format_size),
+            ("-n", resource.RLIMIT_NOFILE, str),
+        )
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return DriverError(
+        f"cannot map {format_size(nbytes)} of address space for simulated memory ({error.strerror}; "
+        f"{', '.join(limits)}). Raise that limit, or simulate smaller devices, as with NPURT_CPU_MEMORY=1GiB"
+    )

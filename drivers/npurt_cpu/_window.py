@@ -1,0 +1,89 @@
+"""Windows: memory that peers write into, with a bell to wake whoever waits on it."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import time
+from collections.abc import Callable, Sequence
+
+from npurt.driver import DriverWindow, Label
+from npurt_cpu import _system
+from npurt_cpu._endpoint import Endpoint
+from npurt_cpu._memory import Memory
+from npurt_cpu._reduce import Vector
+from npurt_cpu._region import Region
+
+_MAX_NAP = 0.02
+"""Nobody rings for a stop, and one waiter can take another's ring, so waits also look now and then."""
+_FAREWELL = 2.0
+"""How long a wait outlasts peers that left in good order, since the host may be about to stop it."""
+
+
+class CpuWindow(DriverWindow):
+    def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int) -> None:
+        self._endpoint = endpoint
+        self._memory = memory
+        self._ear, bell = _system.socket_pair()
+        try:
+            self.region = memory.open_window(nbytes, bell)
+        except BaseException:
+            self._ear.close()
+            bell.close()
+            raise
+        self.address = self.region.start
+        self._ranks: Sequence[tuple[Region, int]] = ()
+
+    def connect(self, ranks: Sequence[tuple[Region, int]]) -> None:
+        """Take every rank's region, and where its window starts in it."""
+        self._ranks = ranks
+        self.sizes = [region.nbytes for region, _ in ranks]
+
+    def memory(self, rank: int) -> Vector:
+        region, offset = self._ranks[rank]
+        return region.bytes[offset : offset + region.nbytes]
+
+    def signal(self, rank: int) -> None:
+        # A socket call is a memory barrier, which a plain store to a flag is not on ARM.
+        bell = self._ranks[rank][0].bell
+        assert bell is not None
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # it has rung enough, or nobody listens
+            _system.send(bell, b"!")
+
+    def wait(self, ready: Callable[[], bool], rank: int | None, label: Label) -> None:
+        endpoint = self._endpoint
+        needed = endpoint.peers if rank is None else [rank]
+        poller = select.poll()
+        poller.register(self._ear, select.POLLIN)
+        since, deserted, nap = time.monotonic(), None, 0.001
+        while not ready():
+            if poller.poll(nap * 1000):
+                self._listen()
+                if time.monotonic() - since < _MAX_NAP:
+                    continue
+            nap = min(nap * 2, _MAX_NAP)
+            endings, now = endpoint.mailbox.survey(), time.monotonic()
+            if ready():
+                break
+            if endpoint.error is not None:
+                raise endpoint.error
+            for ending in endings.values():
+                if ending.kind != "closed":
+                    raise endpoint.fail_because(ending, label)
+            if needed and all(peer in endings for peer in needed):
+                deserted = deserted or now
+                if now - deserted > _FAREWELL:
+                    raise endpoint.fail_because(endings[needed[0]], label)
+            if now - since > endpoint.member.timeout:
+                raise endpoint.time_out(label, "its peers' flags" if rank is None else f"rank {rank}")
+        self._listen()  # the barrier between seeing a flag and reading its data
+
+    def _listen(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self._ear.recv(1):
+                pass
+
+    def close(self) -> None:
+        self._ear.close()
+        self._memory.close_window(self.region)
+        self._ranks = ()

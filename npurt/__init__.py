@@ -1,0 +1,109 @@
+"""Devices, streams, allocators and collectives for Ascend NPUs, with a strict simulator.
+
+Importing npurt loads no driver, starts no thread and reads no setting.
+"""
+
+from __future__ import annotations
+
+import importlib as _importlib
+import typing as _typing
+
+from npurt import ops
+from npurt.comm._communicator import Communicator
+from npurt.comm._root_info import RootInfo
+from npurt.comm._spawn import spawn
+from npurt.comm._transfers import Batch, Work
+from npurt.errors import (
+    AbortedError,
+    ClosedError,
+    CommError,
+    CommOrderWarning,
+    CommTimeoutError,
+    ConfigError,
+    ConfigWarning,
+    DeadlockError,
+    DriverError,
+    KernelError,
+    MismatchError,
+    NpurtError,
+    NpurtWarning,
+    OutOfMemoryError,
+    PeerError,
+    PortabilityWarning,
+    RaceError,
+    UninitializedWarning,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from npurt.runtime import _state
+from npurt.runtime._array import Array
+from npurt.runtime._device import Device, device_count, driver_name
+from npurt.runtime._kernel import kernel
+from npurt.runtime._pinned import (
+    PinnedArray,
+    empty_pinned,
+    host_empty_cache,
+    host_memory_stats,
+    pin_memory,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
+from npurt.runtime._stream import Event, Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AbortedError",
+    "Array",
+    "Batch",
+    "ClosedError",
+    "CommError",
+    "CommOrderWarning",
+    "CommTimeoutError",
+    "Communicator",
+    "ConfigError",
+    "ConfigWarning",
+    "DeadlockError",
+    "Device",
+    "DriverError",
+    "Event",
+    "KernelError",
+    "MismatchError",
+    "NpurtError",
+    "NpurtWarning",
+    "OutOfMemoryError",
+    "PeerError",
+    "PinnedArray",
+    "PortabilityWarning",
+    "RaceError",
+    "RootInfo",
+    "Stream",
+    "UninitializedWarning",
+    "UnsupportedError",
+    "WaitTimeoutError",
+    "Work",
+    "device_count",
+    "driver_name",
+    "empty_pinned",
+    "host_empty_cache",
+    "host_memory_stats",
+    "kernel",
+    "ops",
+    "pin_memory",
+    "reset_accumulated_host_memory_stats",
+    "reset_peak_host_memory_stats",
+    "spawn",
+]
+
+_state.observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
+
+if _typing.TYPE_CHECKING:
+    from npurt import afd as afd
+    from npurt import debug as debug
+    from npurt import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("afd", "debug", "testing"):
+            return _importlib.import_module(f"npurt.{name}")
+        raise AttributeError(f"module 'npurt' has no attribute {name!r}")

@@ -1,0 +1,33 @@
+"""The `npurt` command. Its Python names are internal."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import npurt
+from npurt.cli import _conformance, _info, _run
+
+_COMMANDS = {"run": _run, "info": _info, "conformance": _conformance}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="npurt", description="Run, inspect and measure npurt programs.")
+    parser.add_argument("--version", action="version", version=f"npurt {npurt.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0].partition(": ")[2]
+        module.configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    options, extra = parser.parse_known_args(arguments)
+    if extra and not hasattr(options, "extra"):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    options.extra = [argument for argument in extra if argument != "--"]
+    try:
+        status: int = _COMMANDS[options.command].execute(options)
+    except KeyboardInterrupt:
+        return 130
+    except (npurt.NpurtError, ValueError, OSError) as error:
+        print(f"npurt {options.command}: {error}", file=sys.stderr)
+        return 1
+    return status

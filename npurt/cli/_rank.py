@@ -1,0 +1,57 @@
+"""What `npurt run` starts for each rank: it runs the user's script as `python` would.
+
+It is run by path and imports only the standard library, so the script is the first to import anything else.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import runpy
+import sys
+import threading
+import traceback
+from types import TracebackType
+
+
+def _die_with_launcher(line: int) -> None:
+    with contextlib.suppress(OSError):
+        os.read(line, 1)
+    os._exit(1)
+
+
+def _fail_on_lost_errors(pid: int) -> None:
+    if os.getpid() == pid and getattr(sys.modules.get("npurt.runtime._lifecycle"), "lost_at_exit", None):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _main(line: int, kind: str, target: str, arguments: list[str]) -> None:
+    def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        """Hand the traceback to the launcher, which prints causes before their consequences."""
+        while frames is not None and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+            frames = frames.tb_next
+        is_consequence = isinstance(error, getattr(sys.modules.get("npurt"), "PeerError", ()))
+        text = f"{is_consequence:d}" + "".join(traceback.format_exception(kind, error, frames))
+        with open(line, "wb", closefd=False) as stream:
+            stream.write(text.encode(errors="backslashreplace"))
+
+    os.set_inheritable(line, False)
+    threading.Thread(target=_die_with_launcher, args=(line,), name="npurt lifeline", daemon=True).start()
+    atexit.register(_fail_on_lost_errors, os.getpid())  # registered first, so it runs last
+    sys.excepthook = report
+    # Whole lines, which no other rank's output can cut, and which are not lost if the rank is stopped.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    sys.argv = [target, *arguments]
+    if kind == "module":
+        sys.path[0] = os.getcwd()
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(target))
+        runpy.run_path(target, run_name="__main__")
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:])

@@ -1,0 +1,1 @@
+"""Root info, communicators, launchers and `spawn`. Internal: users reach these through `npurt`."""

@@ -1,0 +1,125 @@
+"""A communicator's way through the door: it keeps the operations in call order, whatever their streams."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+
+from npurt.driver import Label, Membership
+from npurt.errors import AbortedError, ClosedError, CommError
+from npurt.runtime._allocation import Span
+from npurt.runtime._door import arrive, enqueue, reach
+from npurt.runtime._lane import Lane, Mark
+from npurt.runtime._observer import Traffic
+from npurt.runtime._site import call_site
+from npurt.runtime._state import DeviceState
+from npurt.runtime._stream import release_later
+
+
+class Channel:
+    def __init__(self, device: DeviceState, root_info: bytes, member: Membership) -> None:
+        self.runtime = device.runtime
+        self.device = device
+        self.member = member
+        self.rank, self.size, self.timeout = member.rank, member.size, member.timeout
+        self.traffic = Traffic(hashlib.sha256(root_info).hexdigest()[:12], member.rank)
+        self.site = call_site()
+        self.is_closed = self.is_dropped = False
+        self._lock = threading.Lock()
+        self._last: Mark | None = None
+        self._own_lane: Lane | None = None
+        self._abortion: CommError | None = None
+        self.runtime.is_used = True
+        self.handle = self.runtime.driver.join(root_info, member, Label("Communicator", self.site))
+        self.runtime.communicators.append(self)
+
+    def own_lane(self) -> Lane:
+        """Return the stream of `isend`, `irecv` and npurt's own collectives."""
+        self.check_open()
+        with self.runtime.lock:
+            if self._own_lane is None:
+                self._own_lane = self.device.create_lane(self.member.name or "communicator")
+                self._own_lane.is_hidden = True
+            return self._own_lane
+
+    def check_open(self) -> None:
+        self.runtime.enter()
+        error = self._abortion or self.handle.error
+        if self.is_closed and self._abortion is None:
+            raise ClosedError(f"rank {self.rank} has closed this communicator; make a new one")
+        if error is not None:
+            # Until the program has waited for the last operation, the error is for that wait to raise.
+            # Raising it here would make the place depend on timing.
+            last = self._last
+            if self._abortion or last is None or last.point.position <= last.point.lane.seen:
+                raise copy.copy(error)
+
+    def submit(
+        self,
+        lane: Lane,
+        name: str,
+        reads: Sequence[Span],
+        writes: Sequence[Span],
+        launch: Callable[[Label], None],
+        traffic: Traffic | None = None,
+    ) -> Mark:
+        with self._lock:
+            self.check_open()
+            enqueue(lane, name, reads, writes, launch, self._last, traffic or self.traffic)
+            self._last = lane.record()
+            return self._last
+
+    def is_idle(self) -> bool:
+        return self._last is None or self._last.point.lane.is_closed or self._last.event.query()
+
+    def close(self) -> None:
+        """Wait for the operations and release the communicator, even if one of them failed."""
+        if self.is_closed:
+            return
+        last = None if self._abortion else self._last
+        try:
+            if last is not None:
+                reach("Communicator.close", *last, None)
+        except BaseException as error:
+            self.abort(f"raised {type(error).__name__} while it closed the communicator")
+            raise
+        try:
+            if last is not None:
+                arrive(last.point)
+        finally:
+            self.release()
+
+    def close_later(self) -> None:
+        """For a communicator that was dropped: nothing more can be queued, and peers should hear that."""
+        self.is_dropped = True
+        if not self.is_closed:
+            release_later(self.runtime, self._drain, self.release)
+
+    def _drain(self) -> None:
+        last = self._last
+        if last is not None and not last.point.lane.is_closed:
+            last.event.synchronize(None, Label("closing a dropped communicator", call_site()))
+
+    def abort(self, reason: str) -> None:
+        if not self.is_closed and self._abortion is None:
+            self._abortion = AbortedError(f"the communicator was aborted: rank {self.rank} {reason}")
+            self.handle.abort(reason)
+            if self.handle.error is not None:
+                self.runtime.note_reported(self.handle.error)
+
+    def release(self) -> None:
+        with self.runtime.lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+            lane = self._own_lane
+        try:
+            self.handle.close()
+        finally:
+            self.runtime.communicators.remove(self)
+            if lane is not None and lane.finished >= lane.position:
+                lane.release()
+            elif lane is not None:
+                release_later(self.runtime, lane.drain, lane.release)

@@ -1,0 +1,280 @@
+"""Communicators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from typing_extensions import Self
+
+from npurt.comm import _collectives, _transfers
+from npurt.comm._channel import Channel
+from npurt.comm._root_info import MAX_BYTES, RootInfo, create_root_info
+from npurt.comm._transfers import Batch, Work, make_item, make_items
+from npurt.driver import Capability, Membership, format_site
+from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
+from npurt.runtime._array import Array
+from npurt.runtime._copy import read_now
+from npurt.runtime._device import Device
+from npurt.runtime._door import host_wait
+from npurt.runtime._failure import summarize
+from npurt.runtime._lifecycle import current
+from npurt.runtime._site import call_site
+from npurt.runtime._stream import Local, Stream, lane_for
+
+Op = Literal["sum", "prod", "min", "max", "avg"]
+_MAX_NAME_BYTES = 100
+
+
+class Communicator(Local):
+    """One rank of a group that exchanges arrays. Making it blocks until all `size` ranks have joined.
+
+    Every rank must make the same collective calls in the same order. Operations run in call order,
+    whatever their streams, and return once queued. Element counts and dtypes must agree, not shapes.
+    `timeout` is how many seconds one may wait for a peer (default `NPURT_TIMEOUT`). `buffer_size_mb` sizes
+    HCCL's staging buffer.
+    """
+
+    __slots__ = ("__weakref__", "_channel")
+
+    def __init__(
+        self,
+        root_info: RootInfo,
+        *,
+        rank: int,
+        size: int,
+        device: Device | int,
+        buffer_size_mb: int | None = None,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(root_info, RootInfo):
+            raise TypeError(f"root_info must be an npurt.RootInfo, not {describe(root_info)}; see RootInfo.from_bytes")
+        state = (device if isinstance(device, Device) else Device(device))._enter()
+        runtime = state.runtime
+        runtime.require(Capability.COMMUNICATION, "Communicator")
+        if root_info._driver != runtime.settings.driver:
+            raise ValueError(
+                f"the root info is of driver {root_info._driver!r}, but this process uses "
+                f"{runtime.settings.driver!r}; set NPURT_DRIVER alike on every rank"
+            )
+        size = as_int("size", size, 1, 2**31 - 1)
+        if buffer_size_mb is not None:
+            buffer_size_mb = as_int("buffer_size_mb", buffer_size_mb, 1, 2**31 - 1)
+        if name is not None and (len(str(as_name(name)).encode()) > _MAX_NAME_BYTES or "\0" in name):
+            raise ValueError(f"name {name[:40]!r} must be at most {_MAX_NAME_BYTES} bytes of text, without NUL")
+        rank = as_int(f"with size {size}, rank", rank, 0, size - 1)
+        member = Membership(rank, size, state.index, _peer_timeout(timeout), buffer_size_mb, name)
+        self._channel = Channel(state, root_info._payload, member)
+
+    @classmethod
+    def from_env(
+        cls,
+        *,
+        device: Device | int | None = None,
+        buffer_size_mb: int | None = None,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Join the ranks that a launcher started, on the device of the local rank. Every rank must call it.
+
+        Each call makes a new communicator. With no launcher, it has one rank.
+        """
+        from npurt.comm._launchers import find_launch, share_root_info  # these load `socket`
+
+        launch = find_launch()
+        if not isinstance(device, Device):
+            device = Device(launch.device_index(current().driver.device_count()) if device is None else device)
+        root_info = share_root_info(launch, _peer_timeout(timeout))
+        return cls(
+            root_info,
+            rank=launch.rank,
+            size=launch.size,
+            device=device,
+            buffer_size_mb=buffer_size_mb,
+            timeout=timeout,
+            name=name,
+        )
+
+    def __repr__(self) -> str:
+        channel = self._channel
+        name = "" if channel.member.name is None else f"{channel.member.name!r}, "
+        where = f"rank {channel.rank} of {channel.size} on device {channel.device.index}"
+        return f"<npurt.Communicator {name}{where}{', closed' * channel.is_closed}>"
+
+    def __del__(self) -> None:
+        if hasattr(self, "_channel"):
+            self._channel.close_later()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._abort(f"raised {summarize(error)}")
+
+    @property
+    def rank(self) -> int:
+        return self._channel.rank
+
+    @property
+    def size(self) -> int:
+        return self._channel.size
+
+    @property
+    def device(self) -> Device:
+        device: Device = self._channel.device.face
+        return device
+
+    def close(self) -> None:
+        """Wait for this rank's operations, and leave even if that raises. Closing twice is harmless."""
+        if self._channel.runtime.ended is None:
+            self._channel.close()
+
+    def abort(self) -> None:
+        """Leave now, from any thread. Unfinished operations raise `AbortedError`, and peers `PeerError`."""
+        self._abort(f"called abort() at {format_site(call_site())}")
+
+    def _abort(self, reason: str) -> None:
+        if self._channel.runtime.ended is None:
+            self._channel.abort(reason)
+            self._channel.release()
+
+    def all_reduce(self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None) -> Array:
+        """Combine `x` across ranks into `out`, or in place, on every rank."""
+        return _collectives.reduce(self._channel, x, out, op, None, stream)
+
+    def reduce(
+        self, x: Array, out: Array | None = None, *, root: int, op: Op = "sum", stream: Stream | None = None
+    ) -> Array:
+        """Combine `x` across ranks into `out`, or in place, on `root`. Elsewhere nothing is written."""
+        root = as_int("reduce: root", root, 0, self.size - 1)
+        return _collectives.reduce(self._channel, x, out, op, root, stream)
+
+    def broadcast(self, x: Array, *, root: int, stream: Stream | None = None) -> Array:
+        """Copy `root`'s `x` into every other rank's."""
+        return _collectives.broadcast(self._channel, x, root, stream)
+
+    def all_gather(self, x: Array, out: Array | None = None, *, stream: Stream | None = None) -> Array:
+        """Collect every rank's `x` in `out`, by default of shape `(size, *x.shape)`. `x` may be its own part."""
+        return _collectives.all_gather(self._channel, x, out, stream)
+
+    def reduce_scatter(
+        self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None
+    ) -> Array:
+        """Combine `x` across ranks, and give rank r the r-th of `size` equal parts. `out` may be that part."""
+        return _collectives.reduce_scatter(self._channel, x, out, op, stream)
+
+    def gather(self, x: Array, out: Array | None = None, *, root: int, stream: Stream | None = None) -> Array | None:
+        """Collect every rank's `x` on `root`, as `all_gather` does. Elsewhere `out` comes back untouched."""
+        return _collectives.gather(self._channel, x, out, root, stream)
+
+    def scatter(self, x: Array | None, out: Array, *, root: int, stream: Stream | None = None) -> Array:
+        """Give rank r the r-th of `size` equal parts of `root`'s `x`. Other ranks may pass `None` for it."""
+        return _collectives.scatter(self._channel, x, out, root, stream)
+
+    def all_to_all(
+        self,
+        x: Array,
+        out: Array | None = None,
+        *,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+        stream: Stream | None = None,
+    ) -> Array:
+        """Send rank r the r-th part of `x`, and get its part of `out`. Counts are rows; parts are equal without."""
+        return _collectives.all_to_all(self._channel, x, out, send_counts, recv_counts, stream)
+
+    def barrier(self, *, stream: Stream | None = None) -> None:
+        """Block until every rank's stream has reached its barrier."""
+        _collectives.barrier(self._channel, stream)
+
+    def send(self, x: Array, peer: int, *, stream: Stream | None = None) -> None:
+        """Queue a send. It holds its stream, and the communicator, until `peer` receives it."""
+        _transfers.queue(self._channel, "send", [make_item(self._channel, "send", True, x, peer)], stream)
+
+    def recv(self, x: Array, peer: int, *, stream: Stream | None = None) -> Array:
+        """Queue a receive of `peer`'s next send to this rank."""
+        _transfers.queue(self._channel, "recv", [make_item(self._channel, "recv", False, x, peer)], stream)
+        return x
+
+    def batch(self, *, stream: Stream | None = None) -> Batch:
+        """Return a context manager whose `send` and `recv` calls do not block each other."""
+        self._channel.check_open()
+        lane_for("batch", stream, (), self._channel.device)
+        return Batch(self._channel, stream)
+
+    def isend(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
+        """Send on the communicator's own stream, after what `stream` holds so far."""
+        item = make_item(self._channel, "isend", True, x, peer)
+        return Work(_transfers.queue(self._channel, "isend", [item], stream, aside=True))
+
+    def irecv(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
+        """Receive on the communicator's own stream, after what `stream` holds so far."""
+        item = make_item(self._channel, "irecv", False, x, peer)
+        return Work(_transfers.queue(self._channel, "irecv", [item], stream, aside=True))
+
+    def batch_isend_irecv(
+        self,
+        sends: Iterable[tuple[Array, int]] = (),
+        recvs: Iterable[tuple[Array, int]] = (),
+        *,
+        stream: Stream | None = None,
+    ) -> Work:
+        """Run a batch of `(array, peer)` transfers as `isend` runs one."""
+        channel, name = self._channel, "batch_isend_irecv"
+        items = make_items(channel, name, True, sends) + make_items(channel, name, False, recvs)
+        return Work(_transfers.queue(channel, name, items, stream, aside=True))
+
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """Make a communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
+
+        Every rank must call it, and it blocks. `color=None` opts out, and returns `None`.
+        """
+        key = as_int("split: key", key, -(2**63), 2**63 - 1)
+        number = 0 if color is None else as_int("split: color", color, -(2**63), 2**63 - 1)
+        choices = self._share(np.array([color is not None, number, key], np.int64)).tolist()
+        group = [rank for rank, choice in enumerate(choices) if color is not None and choice[:2] == [1, number]]
+        group.sort(key=lambda rank: choices[rank][2])
+
+        # A new root info serves where HCCL's own sub-communicators do not: they cannot be nested.
+        letter = b""
+        if group and group[0] == self.rank:
+            letter = bytes(create_root_info(spans_hosts=self._channel.handle.spans_hosts))
+        envelope = len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
+        envelopes = self._share(np.frombuffer(envelope, np.uint8))
+        if not group:
+            return None
+        envelope = envelopes[group[0]].tobytes()
+        return Communicator(
+            RootInfo.from_bytes(envelope[8 : 8 + int.from_bytes(envelope[:8], "little")]),
+            rank=group.index(self.rank),
+            size=len(group),
+            device=self.device,
+            buffer_size_mb=self._channel.member.buffer_size_mb,
+            timeout=self._channel.timeout,
+        )
+
+    def _share(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """All-gather host values for `split`, on the communicator's own stream, so that no other is held up."""
+        lane = self._channel.own_lane()
+        send, recv = (
+            self.device.asarray(values)._span,
+            self.device.empty((self.size, values.size), values.dtype)._span,
+        )
+        call = _collectives.Call(self._channel, "split", lane, [send, recv])
+        call.queue(send.size, send, recv)
+        host_wait("split", lane.here(), lane.handle)
+        return read_now(recv)
+
+
+def _peer_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return current().settings.timeout
+    if as_timeout(timeout) == 0:
+        raise ValueError("timeout must be more than 0 seconds, or None for NPURT_TIMEOUT")
+    return as_timeout(timeout) or math.inf

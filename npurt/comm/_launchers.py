@@ -1,0 +1,115 @@
+"""Reading a launcher's variables: which rank this is, and how to reach rank 0."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from npurt.comm import _meeting
+from npurt.comm._root_info import RootInfo, create_root_info
+from npurt.config import parse_bool
+from npurt.errors import ConfigError
+
+LAUNCHER_VARIABLE = "_NPURT_LAUNCHER"
+"""Set by `npurt run` to its process id and the descriptor of the socket that leads to it."""
+
+
+class _Family(NamedTuple):
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+_FAMILIES = (  # launchers nest and variables are inherited, so the innermost kinds come first
+    _Family("variables", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    _Family(
+        "mpi",
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    _Family("mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    _Family("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+)
+
+
+class Launch(NamedTuple):
+    family: str
+    rank: int
+    size: int
+    local_rank: int | None
+    spans_hosts: bool
+
+    def device_index(self, device_count: int) -> int:
+        if device_count == 1:  # the launcher shows each rank its own device
+            return 0
+        return self.rank % max(device_count, 1) if self.local_rank is None else self.local_rank
+
+
+def _number(variable: str, low: int = 0, high: int = 2**31 - 1) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if not re.fullmatch(r"\d{1,10}", text, re.ASCII) or not low <= int(text) <= high:
+        raise ConfigError(f"{variable}={os.environ[variable]!r}: expected a whole number from {low} to {high}")
+    return int(text)
+
+
+def find_launch() -> Launch:
+    for family in _FAMILIES:
+        size = _number(family.size, 1)
+        if family.name == "srun" and size is None and _number("SLURM_STEP_ID", high=10**10) is not None:
+            size = _number("SLURM_NTASKS", 1)
+        rank = _number(family.rank, high=(size or 2**31) - 1)
+        if rank is None or size is None:
+            if family.name == "variables" and (rank is not None or (size or 1) > 1):
+                raise ConfigError("only one of RANK and WORLD_SIZE is set; set both, or neither for a single rank")
+            continue
+        local_rank, local_size = _number(family.local_rank), _number(family.local_size)
+        if family.name == "mpi" and local_rank is None and "SLURM_STEP_ID" in os.environ:
+            continue  # srun's PMI plug-in sets only some of MPICH's variables
+        if family.name == "srun":
+            spans_hosts = not re.fullmatch(r"\d*", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        else:
+            spans_hosts = local_size is not None and local_size < size
+        return Launch(family.name, rank, size, local_rank, spans_hosts)
+    return Launch("none", 0, 1, 0, False)
+
+
+def share_root_info(launch: Launch, timeout: float) -> RootInfo:
+    """Create a root info on rank 0, and return it on every rank."""
+    if launch.size == 1:
+        return create_root_info(spans_hosts=False)
+    carry = _choose_carrier(launch)
+    letter = bytes(create_root_info(spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
+    return RootInfo.from_bytes(carry(_meeting.Meeting(launch.rank, launch.size, letter, timeout)))
+
+
+def _choose_carrier(launch: Launch) -> _meeting.Carrier:
+    parent, _, fd = os.environ.get(LAUNCHER_VARIABLE, "").partition(":")
+    if parent == str(os.getppid()):
+        return lambda meeting: meeting.at_launcher(int(fd))
+    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT", 1, 65535)
+    if launch.family == "mpi" and (_meeting.has_mpi() or not (host and port)):
+        return _meeting.Meeting.over_mpi
+    if launch.family == "srun":
+        host = host or _first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
+        port = port or 20000 + ((_number("SLURM_JOB_ID") or 0) * 16 + (_number("SLURM_STEP_ID") or 0)) % 10000
+    if not host or not port:
+        raise ConfigError(
+            f"this is rank {launch.rank} of {launch.size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 "
+            "is; set both, or start the ranks with `npurt run`"
+        )
+    address = (host.removeprefix("[").removesuffix("]"), port)
+    if parse_bool(os.environ.get("TORCHELASTIC_USE_AGENT_STORE") or "0"):
+        return lambda meeting: meeting.in_torch_store(address)
+    return lambda meeting: meeting.over_tcp(address)
+
+
+def _first_host(node_list: str) -> str:
+    """Return the first name of a Slurm list such as `node[07-09,12],other`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]

@@ -1,0 +1,101 @@
+"""Running a function on several ranks, and making one outcome of theirs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from npurt.comm._root_info import RootInfo
+from npurt.driver import format_ranks
+from npurt.errors import CommTimeoutError, PeerError
+from npurt.runtime._arguments import as_int, as_timeout, describe
+from npurt.runtime._failure import summarize
+from npurt.runtime._lifecycle import current
+
+_T = TypeVar("_T")
+
+GRACE = 1.5
+"""Seconds that ranks get, after one has failed, to notice it and end by themselves."""
+
+
+class Outcome(NamedTuple):
+    rank: int
+    value: Any
+    error: BaseException | None = None
+    is_consequence: bool = False
+    """Whether the error only passes on another rank's."""
+
+    @classmethod
+    def of_error(cls, rank: int, error: BaseException) -> Outcome:
+        if isinstance(error, KeyboardInterrupt | SystemExit):  # raised as they are, they would end the caller
+            cause, error = error, PeerError(f"rank {rank} ended with {summarize(error)}")
+            error.__cause__ = cause
+            return cls(rank, None, error)
+        return cls(rank, None, error, isinstance(error, PeerError))
+
+
+class Team(Protocol):
+    """The ranks of one `spawn`, as threads or as processes."""
+
+    def start(self, rank: int) -> None: ...
+    def next_outcome(self, timeout: float) -> Outcome | None: ...
+    def disband(self, unfinished: Iterable[int]) -> None:
+        """End the unfinished ranks, and wait for what can be waited for."""
+
+
+def spawn(
+    fn: Callable[..., _T],
+    size: int,
+    *,
+    args: Iterable[Any] = (),
+    mode: Literal["process", "thread"] = "process",
+    timeout: float | None = None,
+) -> list[_T]:
+    """Call `fn(comm, *args)` on `size` ranks, rank r on device r, and return the results in rank order.
+
+    If a rank fails, the others are ended and the first cause is raised, with its own class and traceback.
+    `timeout` bounds the whole job, in seconds. A script that spawns processes needs the usual
+    `if __name__ == "__main__":` guard.
+    """
+    if not callable(fn):
+        raise TypeError(f"spawn: fn must be a function of a communicator, not {describe(fn)}")
+    if mode not in ("process", "thread"):
+        raise ValueError(f"spawn: mode must be 'process' or 'thread', not {describe(mode)}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"spawn: args must be a tuple, not {describe(args)}; for one argument write args=(value,)")
+    size, timeout = as_int("spawn: size", size, 1), as_timeout(timeout)
+    current().device(size - 1)
+    team: Team
+    if mode == "thread":
+        from npurt.comm._spawn_threads import ThreadTeam
+
+        team = ThreadTeam(fn, tuple(args), size, RootInfo.create())
+    else:
+        from npurt.comm._spawn_processes import ProcessTeam
+
+        team = ProcessTeam(fn, tuple(args), size, RootInfo.create())
+
+    outcomes: dict[int, Outcome] = {}
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    try:
+        for rank in range(size):
+            team.start(rank)
+        while len(outcomes) < size and (remaining := deadline - time.monotonic()) > 0:
+            outcome = team.next_outcome(min(remaining, 3600))
+            if outcome is not None:
+                outcomes[outcome.rank] = outcome
+                if outcome.error is not None:
+                    deadline = min(deadline, time.monotonic() + GRACE)
+    finally:
+        unfinished = set(range(size)) - set(outcomes)
+        team.disband(unfinished)
+    for outcome in sorted(outcomes.values(), key=lambda outcome: outcome.is_consequence):
+        if outcome.error is not None:
+            if hasattr(outcome.error, "add_note"):
+                outcome.error.add_note(f"(raised on rank {outcome.rank} of {size})")
+            raise outcome.error
+    if unfinished:
+        raise CommTimeoutError(f"spawn timed out after {timeout:g} s with {format_ranks(unfinished)} still running")
+    return [outcomes[rank].value for rank in range(size)]

@@ -1,0 +1,217 @@
+"""`spawn` with a process for each rank."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import marshal
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from npurt.comm._communicator import Communicator
+from npurt.comm._root_info import RootInfo
+from npurt.comm._spawn import Outcome
+from npurt.config import job_environment
+from npurt.errors import NpurtError, PeerError
+from npurt.runtime._failure import summarize
+from npurt.runtime._lifecycle import end_current, report
+
+_EXIT_SECONDS = 10.0
+
+
+class RankTraceback(Exception):
+    """The cause given to an exception from another process, so that its traceback is printed with it."""
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _pickle_by_value(value: object) -> bytes:
+    """Pickle with cloudpickle, but keep the file names in code, which it drops and every message needs."""
+    stream = io.BytesIO()
+    pickler = cloudpickle.Pickler(stream)
+    by_default = pickler.reducer_override
+    pickler.reducer_override = lambda item: (
+        (marshal.loads, (marshal.dumps(item),)) if isinstance(item, CodeType) else by_default(item)
+    )
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+class _Parcel:
+    """Arrives as bytes. It is packed while the process starts, the only time that locks and queues can be."""
+
+    def __init__(self, name: str, value: object) -> None:
+        self._name = name
+        self._value = value
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        with contextlib.suppress(Exception):
+            data = bytes(ForkingPickler.dumps(self._value))
+            if _is_main_importable() or b"__main__" not in data:
+                return bytes, (data,)
+        try:
+            return bytes, (_pickle_by_value(self._value),)  # a lambda, or something typed in a notebook
+        except Exception as error:
+            raise TypeError(
+                f"spawn: {self._name} cannot be sent to another process ({summarize(error)}); pass plain data, "
+                "or use mode='thread'"
+            ) from error
+
+
+def _is_main_importable() -> bool:
+    main = sys.modules["__main__"]
+    name = getattr(getattr(main, "__spec__", None), "name", "")
+    return not name.endswith("__main__") and os.path.isfile(getattr(main, "__file__", None) or "")
+
+
+@contextlib.contextmanager
+def _hiding_unreadable_main() -> Iterator[None]:
+    """multiprocessing would have each child run `<stdin>` as a file."""
+    namespace = vars(sys.modules["__main__"])
+    path = namespace.get("__file__")
+    hidden = {"__file__": namespace.pop("__file__")} if path and not os.path.isfile(path) else {}
+    try:
+        yield
+    finally:
+        namespace.update(hidden)
+
+
+class ProcessTeam:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
+        self._job = (size, root_info, job_environment(), _Parcel("fn", function), _Parcel("args", args))
+        self._processes: list[BaseProcess] = []
+        self._pipes: dict[Connection, int] = {}
+
+    def start(self, rank: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        reader, writer = context.Pipe(duplex=False)
+        self._pipes[reader] = rank
+        process = context.Process(target=_run_rank, args=(writer, rank, *self._job), name=f"npurt rank {rank}")
+        with writer, _hiding_unreadable_main():
+            process.start()
+        self._processes.append(process)
+
+    def next_outcome(self, timeout: float) -> Outcome | None:
+        # A rank's own children can hold its pipe open after it has died, so look at the processes too.
+        ready = wait(list(self._pipes), min(timeout, 0.25))
+        for reader, rank in self._pipes.items():
+            if reader in ready or not self._processes[rank].is_alive():
+                del self._pipes[reader]
+                with reader:
+                    return self._read_outcome(reader, rank)
+        return None
+
+    def _read_outcome(self, reader: Connection, rank: int) -> Outcome:
+        with contextlib.suppress(EOFError, OSError):
+            if reader.poll():
+                packed, trace, is_consequence = reader.recv()
+                if trace is None:
+                    return Outcome(rank, pickle.loads(packed))
+                error = pickle.loads(packed)
+                error.__cause__ = RankTraceback(f"on rank {rank}:\n{trace.rstrip()}")
+                return Outcome(rank, None, error, is_consequence)
+        process = self._processes[rank]
+        process.join(1)
+        hint = '; a script that calls spawn needs `if __name__ == "__main__":` around it' * (process.exitcode == 1)
+        return Outcome(
+            rank,
+            None,
+            PeerError(f"rank {rank} {describe_exit(process.exitcode or 0)} before it returned{hint}"),
+        )
+
+    def disband(self, unfinished: Iterable[int]) -> None:
+        doomed = set(unfinished)
+        deadline = time.monotonic() + (0.5 if doomed else _EXIT_SECONDS)
+        try:
+            for rank, process in enumerate(self._processes):
+                if rank in doomed:
+                    process.terminate()
+            for process in self._processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in self._processes:
+                process.kill()
+                process.join()
+                process.close()
+            for reader in self._pipes:
+                reader.close()
+
+
+def _run_rank(
+    pipe: Connection,
+    rank: int,
+    size: int,
+    root_info: RootInfo,
+    environment: dict[str, str],
+    function: bytes,
+    args: bytes,
+) -> None:
+    threading.Thread(target=_die_with_parent, name="npurt lifeline", daemon=True).start()
+    os.environ.update(environment)
+    with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+    try:
+        call, arguments = pickle.loads(function), pickle.loads(args)
+        comm = Communicator(root_info, rank=rank, size=size, device=rank)
+        packed = _pickle_by_value(call(comm, *arguments))
+        lost = end_current()
+        if lost:
+            report(lost[1:])
+            raise lost[0]
+    except BaseException as error:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        outcome = Outcome.of_error(rank, error)
+        assert outcome.error is not None
+        trace = "".join(traceback.format_exception(error))
+        pipe.send((_pack_error(outcome.error), trace, outcome.is_consequence))
+        end_current(error)
+    else:
+        pipe.send((packed, None, False))
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+class _Rebuilt:
+    """Pickles as an exception whose constructor does not take its own `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), str(self._error))
+
+
+def _rebuild(kind: type[BaseException], text: str) -> BaseException:
+    return kind.__new__(kind, text)
+
+
+def _pack_error(error: BaseException) -> bytes:
+    for candidate in (error, _Rebuilt(error)):
+        with contextlib.suppress(Exception):
+            packed = _pickle_by_value(candidate)
+            if str(pickle.loads(packed)) == str(error):
+                return packed
+    return pickle.dumps(NpurtError(summarize(error)))

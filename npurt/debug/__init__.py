@@ -1,0 +1,5 @@
+"""The race checker's controls. `NPURT_CHECK` turns the checker on and off, and `NPURT_TRACE` the timeline."""
+
+from npurt.debug._suppress import suppress
+
+__all__ = ["suppress"]

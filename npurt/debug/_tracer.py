@@ -1,0 +1,151 @@
+"""The timeline: timing events around every operation, so it works on any driver."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import secrets
+import threading
+import time
+from collections import Counter, deque
+from typing import Any
+
+from npurt.debug._trace_file import Process, append_to_trace, check_writable
+from npurt.driver import Capability, DriverEvent, Label, format_site
+from npurt.runtime._lane import Lane, Point
+from npurt.runtime._observer import Observer, Step
+from npurt.runtime._site import call_site
+from npurt.runtime._state import DeviceState
+
+_BACKLOG = 256
+"""How many operations of a stream may hold events before the finished ones are read; hardware has few."""
+
+
+class _Clock:
+    """Turns a device's events into microseconds since the epoch."""
+
+    def __init__(self, device: DeviceState) -> None:
+        device.runtime.require(Capability.EVENT_TIMING, "NPURT_TRACE")
+        stream = device.runtime.driver.create_stream(device.index, "trace clock", lambda label, error: None)
+        samples = []
+        try:
+            for _ in range(5):
+                before = time.time_ns()
+                event = stream.record(True)
+                event.synchronize(None, Label("starting the trace", call_site()))
+                after = time.time_ns()
+                samples.append((after - before, (before + after) // 2000, event))
+        finally:
+            stream.close()
+        _, self.origin, self._event = min(samples, key=lambda sample: sample[0])
+
+    def since_origin(self, event: DriverEvent) -> float:
+        return self._event.elapsed_ms(event) * 1000
+
+
+class _Track:
+    """One stream's operations, in order."""
+
+    def __init__(self, clock: _Clock) -> None:
+        self.clock = clock
+        self.positions: list[int] = []
+        self.slices: list[dict[str, Any]] = []
+        self.started: DriverEvent | None = None
+        self.unread: deque[tuple[dict[str, Any], DriverEvent, DriverEvent]] = deque()
+
+    def read_finished(self) -> None:
+        while self.unread and self.unread[0][2].query():
+            entry, start, end = self.unread.popleft()
+            entry.update(ts=self.clock.since_origin(start), dur=start.elapsed_ms(end) * 1000)
+
+
+class Tracer(Observer):
+    def __init__(self, path: str) -> None:
+        check_writable(path)
+        self._path = path
+        self._lock = threading.Lock()
+        self._clocks: dict[DeviceState, _Clock] = {}
+        self._ranks: dict[DeviceState, int] = {}
+        self._tracks: dict[Lane, _Track] = {}
+        self._waits: list[tuple[Lane, int, Lane, int]] = []
+        self._transfers: Counter[tuple[object, ...]] = Counter()
+        self._arrow_ends: list[tuple[Lane, dict[str, Any], str, str, int]] = []
+
+    def _track(self, lane: Lane) -> _Track:
+        with self._lock:
+            if lane.device not in self._clocks:
+                self._clocks[lane.device] = _Clock(lane.device)
+            if lane not in self._tracks:
+                self._tracks[lane] = _Track(self._clocks[lane.device])
+            return self._tracks[lane]
+
+    def launching(self, step: Step) -> None:
+        track = self._track(step.lane)
+        track.started = step.lane.handle.record(True)
+
+    def queued(self, step: Step) -> None:
+        lane, label, traffic = step.lane, step.label, step.traffic
+        track = self._tracks[lane]
+        assert track.started is not None
+        nbytes = max((span.nbytes for span in (*step.reads, *step.writes)), default=0)
+        category = "communication" if traffic else "work"
+        entry = {
+            "ph": "X",
+            "name": label.name,
+            "cat": category,
+            "args": {"source": format_site(label.site), "bytes": nbytes},
+        }
+        track.positions.append(label.position)
+        track.slices.append(entry)
+        track.unread.append((entry, track.started, lane.handle.record(True)))
+        if len(track.unread) > _BACKLOG:
+            track.read_finished()
+        if traffic is not None:
+            self._ranks.setdefault(lane.device, traffic.rank)
+            pairs = [("s", traffic.rank, peer) for peer in traffic.sends]
+            for phase, source, target in pairs + [("f", peer, traffic.rank) for peer in traffic.receives]:
+                route = (traffic.communicator, source, target)
+                self._transfers[phase, route] += 1
+                digest = hashlib.sha256(repr((route, self._transfers[phase, route])).encode()).digest()
+                self._arrow_ends.append((lane, entry, phase, "send/recv", int.from_bytes(digest[:6], "big")))
+
+    def stream_waited(self, lane: Lane, point: Point, label: Label) -> None:
+        self._waits.append((point.lane, point.position, lane, label.position))
+
+    def close(self) -> None:
+        for track in self._tracks.values():
+            track.read_finished()
+        self._link_waits()
+        events = {lane: [entry for entry in track.slices if "ts" in entry] for lane, track in self._tracks.items()}
+        for lane, entry, phase, name, identity in self._arrow_ends:
+            if "ts" in entry:
+                # An end binds to the slice around it. A wait runs from an end to a start, a send the other way.
+                is_late = (phase == "s") == (name == "wait")
+                moment = entry["ts"] + entry["dur"] * (0.999 if is_late else 0.001)
+                events[lane].append({"ph": phase, "name": name, "cat": name, "id": identity, "ts": moment, "bp": "e"})
+        processes = [
+            Process(
+                f"rank {self._ranks[device]} (device {device.index})"
+                if device in self._ranks
+                else f"device {device.index}",
+                self._ranks.get(device, device.index),
+                clock.origin,
+                [(lane.name, entries) for lane, entries in events.items() if lane.device is device],
+            )
+            for device, clock in self._clocks.items()
+        ]
+        append_to_trace(self._path, processes)
+
+    def _link_waits(self) -> None:
+        """Join the last operation before each awaited point to the first one after the wait."""
+        for source, reached, target, position in self._waits:
+            if source in self._tracks and target in self._tracks:
+                before, after = self._tracks[source], self._tracks[target]
+                tail, head = (
+                    bisect.bisect(before.positions, reached) - 1,
+                    bisect.bisect(after.positions, position),
+                )
+                if tail >= 0 and head < len(after.slices):
+                    identity = secrets.randbits(48)
+                    self._arrow_ends.append((source, before.slices[tail], "s", "wait", identity))
+                    self._arrow_ends.append((target, after.slices[head], "f", "wait", identity))

@@ -1,0 +1,56 @@
+"""The seam between the runtime and its drivers. `docs/drivers.md` shows how to write one.
+
+Addresses, sizes, dtypes, labels and the driver's own handles cross the seam; public objects do not.
+Validation, pooling and lifetimes live above it, so a driver may trust its arguments.
+"""
+
+from npurt.driver._chips import CHIPS, Chip
+from npurt.driver._comm import Collective, DriverComm, DriverWindow, Membership, Transfer
+from npurt.driver._discovery import driver_names, load_driver
+from npurt.driver._dtypes import bfloat16, is_bfloat16, is_half
+from npurt.driver._host import address_of, apply_elementwise, host_bytes
+from npurt.driver._label import Label, Site, format_ranks, format_site
+from npurt.driver._seam import (
+    SEAM_VERSION,
+    Capability,
+    CopyKind,
+    DeviceInfo,
+    Driver,
+    DriverEvent,
+    DriverStream,
+    Elementwise,
+    FailureHandler,
+    VirtualMemory,
+)
+
+__all__ = [
+    "CHIPS",
+    "SEAM_VERSION",
+    "Capability",
+    "Chip",
+    "Collective",
+    "CopyKind",
+    "DeviceInfo",
+    "Driver",
+    "DriverComm",
+    "DriverEvent",
+    "DriverStream",
+    "DriverWindow",
+    "Elementwise",
+    "FailureHandler",
+    "Label",
+    "Membership",
+    "Site",
+    "Transfer",
+    "VirtualMemory",
+    "address_of",
+    "apply_elementwise",
+    "bfloat16",
+    "driver_names",
+    "format_ranks",
+    "format_site",
+    "host_bytes",
+    "is_bfloat16",
+    "is_half",
+    "load_driver",
+]

@@ -1,0 +1,55 @@
+"""What each Ascend chip can compute and reduce, from the vendor's documentation."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+_EVERY_OP = frozenset({"sum", "prod", "min", "max"})
+_NO_PROD = _EVERY_OP - {"prod"}
+_ARITHMETIC = ("add", "subtract", "multiply", "divide")
+_UNSIGNED = frozenset({"uint16", "uint32", "uint64"})
+
+
+class Chip(NamedTuple):
+    """A chip's limits. Data is moved as bytes, so every dtype can be copied and sent."""
+
+    name: str
+    reductions: dict[str, frozenset[str]]
+    missing_dtypes: frozenset[str] = frozenset()
+    missing_operations: frozenset[str] = frozenset()
+
+    def refusal(self, operation: str, dtype: str, reduction: str | None = None) -> str | None:
+        """Say why the chip refuses an operation, named as the seam names it, or return `None`."""
+        if operation in self.missing_operations:
+            return f"Ascend {self.name} has no {operation}"
+        if reduction is not None:
+            op = "sum" if reduction == "avg" else reduction
+            if op not in self.reductions.get(dtype, ()):
+                usable = ", ".join(name for name, ops in self.reductions.items() if op in ops)
+                return f"Ascend {self.name} has no {reduction} reduction of {dtype}; cast to one of {usable}"
+        elif (operation in _ARITHMETIC and dtype in _UNSIGNED) or (
+            operation in (*_ARITHMETIC, "cast") and dtype in self.missing_dtypes
+        ):
+            return f"Ascend {self.name} cannot {operation} {dtype}; use a signed integer, float16 or float32"
+        return None
+
+
+def _reduces(*dtypes: str) -> dict[str, frozenset[str]]:
+    return dict.fromkeys(dtypes, _EVERY_OP)
+
+
+_BASIC = _reduces("int8", "int32", "float16", "float32")
+_A2 = _BASIC | _reduces("int64") | {"int16": _NO_PROD, "bfloat16": _NO_PROD}
+
+CHIPS = {
+    "a2": Chip("A2", _A2),
+    "a3": Chip("A3", _A2),
+    "950": Chip("950", _A2 | _reduces("uint64", "float64")),
+    "910": Chip("910", _BASIC | _reduces("int64"), frozenset({"bfloat16"})),
+    "310p": Chip(
+        "310P",
+        _BASIC | {"int16": frozenset({"sum"})},
+        frozenset({"bfloat16"}),
+        frozenset({"broadcast", "reduce", "scatter", "barrier", "send/recv"}),
+    ),
+}

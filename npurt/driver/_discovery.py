@@ -1,0 +1,47 @@
+"""Finding drivers by their entry points."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from npurt.config import Settings
+from npurt.driver._seam import SEAM_VERSION, Driver
+from npurt.errors import ConfigError, DriverError, NpurtError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+
+def _entry_points() -> dict[str, EntryPoint]:
+    from importlib.metadata import entry_points  # slow to import, and not needed before first use
+
+    return {point.name.lower(): point for point in entry_points(group="npurt.drivers")}
+
+
+def driver_names() -> list[str]:
+    """Return the names of the installed drivers, without loading any."""
+    return sorted(_entry_points())
+
+
+def load_driver(name: str, settings: Settings) -> Driver:
+    """Start the driver called `name`, or say why not. There is no fallback."""
+    points = _entry_points()
+    if name not in points:
+        known = ", ".join(sorted(points)) or "none, so npurt is not installed: run `pip install .` in its folder"
+        raise ConfigError(f"NPURT_DRIVER={name!r} names no installed driver; the known ones are: {known}")
+    try:
+        factory = points[name].load()
+        version = getattr(factory, "seam_version", None)
+        if version != SEAM_VERSION:
+            raise DriverError(
+                f"driver {name!r} cannot load: it declares seam_version {version}, but this npurt has "
+                f"{SEAM_VERSION}; install a release of the driver that matches"
+            )
+        driver: Driver = factory(settings)
+    except NpurtError:
+        raise
+    except Exception as error:
+        raise DriverError(
+            f"driver {name!r} ({points[name].value}) cannot load: {type(error).__name__}: {error}"
+        ) from error
+    return driver

@@ -1,0 +1,114 @@
+"""Every exception and warning of npurt. All exceptions survive pickling.
+
+A bad argument is not here: it is a plain `ValueError` or `TypeError`, raised before anything is queued.
+"""
+
+from __future__ import annotations
+
+__all__ = [
+    "AbortedError",
+    "ClosedError",
+    "CommError",
+    "CommOrderWarning",
+    "CommTimeoutError",
+    "ConfigError",
+    "ConfigWarning",
+    "DeadlockError",
+    "DriverError",
+    "KernelError",
+    "MismatchError",
+    "NpurtError",
+    "NpurtWarning",
+    "OutOfMemoryError",
+    "PeerError",
+    "PortabilityWarning",
+    "RaceError",
+    "UninitializedWarning",
+    "UnsupportedError",
+    "WaitTimeoutError",
+]
+
+
+class NpurtError(RuntimeError):
+    """The base of npurt's own errors."""
+
+
+class DriverError(NpurtError):
+    """A driver could not load, or one of its calls failed. `call` and `code` are the vendor's, if any."""
+
+    def __init__(self, message: str, *, call: str | None = None, code: int | None = None) -> None:
+        super().__init__(message)
+        self.call = call
+        self.code = code
+
+
+class UnsupportedError(DriverError, ValueError):
+    """The request is well formed, but this driver or chip cannot serve it. Nothing was queued."""
+
+
+class ConfigError(NpurtError):
+    """A setting has a value that npurt cannot use."""
+
+
+class OutOfMemoryError(NpurtError):
+    """An allocation failed even after the cache was emptied. The device is still usable."""
+
+
+class ClosedError(NpurtError):
+    """The object was closed or freed, or belongs to a runtime that has ended."""
+
+
+class KernelError(NpurtError):
+    """Queued work raised an exception, which is this one's `__cause__`."""
+
+
+class RaceError(NpurtError):
+    """Two accesses to the same bytes, one of them a write, have nothing that orders them."""
+
+
+class WaitTimeoutError(NpurtError):
+    """A wait reached its `timeout=`. The work goes on, and the wait can be repeated."""
+
+
+class CommError(NpurtError):
+    """The communicator is finished: close it, and make a new one to go on."""
+
+
+class MismatchError(CommError):
+    """Ranks disagree about an operation or about the communicator itself."""
+
+
+class DeadlockError(CommError):
+    """Ranks wait for each other in a cycle."""
+
+
+class PeerError(CommError):
+    """A rank that this one needs has died, failed or left."""
+
+
+class CommTimeoutError(CommError):
+    """A peer did not arrive within the communicator's timeout."""
+
+
+class AbortedError(CommError):
+    """This rank gave the communicator up, by `abort()` or because earlier work failed."""
+
+
+class NpurtWarning(UserWarning):
+    """The base of npurt's warnings."""
+
+
+class ConfigWarning(NpurtWarning):
+    """A setting is accepted but does not do what it seems to."""
+
+
+class PortabilityWarning(NpurtWarning):
+    """The simulator runs this, but Ascend hardware may not."""
+
+
+class CommOrderWarning(PortabilityWarning):
+    """Collectives of two communicators can run at the same time on one device, which can hang hardware."""
+
+
+class UninitializedWarning(NpurtWarning):
+    """Work reads device memory that nothing has written."""

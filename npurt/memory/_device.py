@@ -1,0 +1,347 @@
+"""The device's caching allocator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from npurt.config import format_size
+from npurt.driver import Driver, Site
+from npurt.errors import OutOfMemoryError
+from npurt.memory._blocks import BLOCK_STEP, Block, Pool, State, Timeline, round_up
+from npurt.memory._expandable import Expander
+from npurt.memory._options import MIB, UNLIMITED, Options
+from npurt.memory._pending import PendingFrees
+from npurt.memory._snapshot import History, describe_segments
+from npurt.memory._stats import Ledger, PoolStats
+
+_SMALL_BLOCK = MIB
+_SMALL_SEGMENT = 2 * MIB
+_OWN_SEGMENT = 10 * MIB  # a block of this size or more gets a segment cut to fit
+_LAZY_RECLAIM_LIMIT = 512
+
+
+class DeviceAllocator:
+    """Serves one device. Thread-safe, and never holds its lock while it waits for a stream."""
+
+    def __init__(self, driver: Driver, device: int, options: Options) -> None:
+        self._driver = driver
+        self._device = device
+        self._options = options
+        self._padding = driver.device_info(device).block_padding
+        self._capacity = driver.mem_info(device)[1]
+        self._lock = threading.Lock()
+        self._pools: dict[tuple[Timeline | None, bool], Pool] = {}
+        self._pending = PendingFrees(self._complete_free, per_stream=True)
+        self._large_searches = 0
+        self.history = History()
+
+        self._ledger = ledger = Ledger(
+            "num_alloc_retries",
+            "num_device_alloc",
+            "num_device_free",
+            "num_oom_rejections",
+            "num_ooms",
+            "num_sync_all_streams",
+        )
+        self._totals = PoolStats(ledger, "all")
+        self._stats = [PoolStats(ledger, name, self._totals) for name in ("large_pool", "small_pool")]
+        self._oversize_allocations = ledger.counter("oversize_allocations")
+        self._oversize_segments = ledger.counter("oversize_segments")
+
+        self._expanders: list[Expander] = []  # like `_stats`, indexed by `Pool.is_small`
+        if options.expandable_segments:
+            is_default = options.large_segment_size == Options().large_segment_size
+            large = options.page_size or (options.segment_size if is_default else options.large_segment_size)
+            self._expanders = [
+                Expander(driver.virtual_memory(device), self._capacity * 9 // 8, granule, self._count_reserved)
+                for granule in (large, _SMALL_SEGMENT)
+            ]
+        self.set_fraction(options.per_process_memory_fraction)
+
+    def allocate(self, nbytes: int, stream: Timeline | None, site: Site) -> Block:
+        """Return a block for `nbytes` > 0 from the pool of `stream`, or from the pool of idle blocks."""
+        size = self._round(nbytes)
+        key = (stream, size <= _SMALL_BLOCK)
+        with self._lock:
+            pool = self._pools.get(key) or Pool(*key)
+            block = self._reclaim_and_find(pool, size) or self._obtain(pool, size, nbytes)
+            block = self._take(block, size)
+            block.requested, block.site = nbytes, site
+            stats = self._stats[pool.is_small]
+            self._count_held(block, 1)
+            stats.active.add(1)
+            stats.active_bytes.add(block.size)
+            stats.requested_bytes.add(nbytes)
+            self.history.note_block("alloc", block)
+            return block
+
+    def free(self, block: Block, uses: Mapping[Timeline, int]) -> None:
+        """Take back a block, given the last position at which each stream used it. Never waits."""
+        with self._lock:
+            self._count_held(block, -1)
+            self.history.note_block("free_requested", block)
+            owner = block.pool.stream
+            if owner is not None and uses:
+                # Its own stream may use it again at once, but the driver must not get it back yet.
+                is_shared = len(uses) > 1 or owner not in uses
+                block.busy_until = owner.position if is_shared else max(block.busy_until, uses[owner])
+            self._pending.add(block, uses, owner)
+
+    def empty_cache(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def set_fraction(self, fraction: float) -> None:
+        self._cap = int(fraction * self._capacity) if fraction < 1 else None
+
+    def stats(self) -> dict[str, int]:
+        limit = self._options.max_split_size
+        with self._lock:
+            return self._ledger.flat() | {"max_split_size": -1 if limit == UNLIMITED else limit}
+
+    def reset_peaks(self) -> None:
+        with self._lock:
+            self._ledger.reset_peaks()
+
+    def reset_accumulated(self) -> None:
+        with self._lock:
+            self._ledger.reset_accumulated()
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        with self._lock:
+            return describe_segments(self._device, self._pools.values(), bool(self._expanders))
+
+    def _round(self, nbytes: int) -> int:
+        padded = nbytes + self._padding
+        divisions = self._options.divisions(padded)
+        if divisions > 1 and padded > BLOCK_STEP * divisions:
+            return round_up(padded, (1 << (padded.bit_length() - 1)) // divisions)
+        return round_up(padded, BLOCK_STEP)
+
+    def _reclaim_and_find(self, pool: Pool, size: int) -> Block | None:
+        if self._options.multi_stream_lazy_reclaim and len(self._pending) <= _LAZY_RECLAIM_LIMIT:
+            block = self._find(pool, size)
+            if block is not None:
+                return block
+        self._pending.poll()
+        return self._find(pool, size)
+
+    def _find(self, pool: Pool, size: int) -> Block | None:
+        if self._expanders:
+            return Expander.find(pool, size)
+        self._large_searches += not pool.is_small
+        block = next(pool.free_blocks(size), None)
+        if block is None:
+            return None
+        options = self._options
+        if size >= options.max_split_size:
+            return block if block.size < size + options.max_non_split_rounding else None
+        # torch_npu lacks the second test, and so never reuses a standard segment as large as the limit.
+        is_oversize = block.size >= options.max_split_size and block.size > options.large_segment_size
+        return None if is_oversize else block
+
+    def _take(self, block: Block, size: int) -> Block:
+        pool = block.pool
+        pool.remove(block)
+        if self._expanders:
+            alignment = self._options.base_addr_aligned
+            gap = -block.address % alignment if alignment and size >= 2 * MIB else 0
+            return pool.carve(block, gap if gap + size <= block.size else 0, size, State.USED)
+        rest = block.size - size
+        if not (rest >= BLOCK_STEP if pool.is_small else rest > MIB and size < self._options.max_split_size):
+            rest = 0
+        was_split = not block.is_whole_segment
+        self._count_split(pool, bool(rest) - was_split, rest - block.size * was_split)
+        return pool.carve(block, 0, block.size - rest, State.USED)
+
+    def _complete_free(self, block: Block) -> None:
+        pool = block.pool
+        stats = self._stats[pool.is_small]
+        stats.active.add(-1)
+        stats.active_bytes.add(-block.size)
+        stats.requested_bytes.add(-block.requested)
+        self.history.note_block("free_completed", block)
+        block.state, block.requested, block.site = State.FREE, 0, None
+        size = block.size
+        absorbed = sum(side is not None and side.state is State.FREE for side in (block.previous, block.next))
+        block = pool.put(block)
+        block.born = self._large_searches
+        if not self._expanders:
+            is_split = not block.is_whole_segment
+            self._count_split(pool, is_split - absorbed, size if is_split else size - block.size)
+
+    def _obtain(self, pool: Pool, size: int, nbytes: int) -> Block:
+        """Climb the out-of-memory ladder, from where the cache has no fitting block."""
+        if nbytes >= 1 << 60:
+            raise self._out_of_memory(nbytes)
+        self._collect_garbage()
+        options = self._options
+        if options.throw_on_npumalloc_oom:
+            needed = self._totals.reserved_bytes.current + self._cost(pool, size)
+            if options.per_process_memory_fraction * self._capacity < needed and self._is_within_cap(needed):
+                self._ledger.tallies["num_oom_rejections"] += 1
+                raise self._out_of_memory(nbytes)
+        block = self._grow(pool, size)
+        if block is None and options.max_split_size != UNLIMITED and self._release_oversize(pool, size):
+            block = self._grow(pool, size)
+        if block is None:
+            self._flush()
+            self._ledger.tallies["num_alloc_retries"] += 1
+            block = self._find(pool, size) or self._grow(pool, size)
+        if block is None:
+            self._ledger.tallies["num_ooms"] += 1
+            self.history.note("oom", pool, size, device_free=self._driver.mem_info(self._device)[0])
+            raise self._out_of_memory(nbytes)
+        return block
+
+    def _cost(self, pool: Pool, size: int) -> int:
+        if self._expanders:
+            return self._expanders[pool.is_small].cost(pool, size)
+        if pool.is_small:
+            return _SMALL_SEGMENT
+        if self._options.page_size:
+            return round_up(size, self._options.page_size)
+        return self._options.large_segment_size if size < _OWN_SEGMENT else round_up(size, 2 * MIB)
+
+    def _is_within_cap(self, reserved: int) -> bool:
+        return self._cap is None or reserved <= self._cap
+
+    def _grow(self, pool: Pool, size: int) -> Block | None:
+        # While this thread waited for a stream, another may have made or dropped the pool.
+        pool = self._pools.setdefault((pool.stream, pool.is_small), pool)
+        cost = self._cost(pool, size)
+        if cost > self._capacity or not self._is_within_cap(self._totals.reserved_bytes.current + cost):
+            return None
+        try:
+            if self._expanders:
+                return self._expanders[pool.is_small].grow(pool, size)
+            address = self._driver.allocate(self._device, cost)
+        except OutOfMemoryError:
+            return None
+        self._count_reserved(pool, address, cost)
+        return pool.put(pool.add_segment(address, cost, State.FREE))
+
+    def _collect_garbage(self) -> None:
+        threshold = self._options.garbage_collection_threshold
+        if threshold is None or self._cap is None:
+            return
+        limit, reserved = int(threshold * self._cap), self._totals.reserved_bytes
+        if reserved.current <= limit:
+            return
+        self._wait_for(self._busy_streams(self._free_segments(is_small=False)))
+        while reserved.current > limit:
+            candidates = [block for block in self._free_segments(is_small=False) if block.is_idle]
+            if not candidates:
+                break
+            births = sum(block.born for block in candidates)
+            for block in candidates:
+                if block.born * len(candidates) <= births:  # at least as old as the mean
+                    self._release(block)
+
+    def _release_oversize(self, pool: Pool, size: int) -> bool:
+        limit = self._options.max_split_size
+        self._wait_for(self._busy_streams(pool.free_blocks(limit)))
+        oversize = [block for block in pool.free_blocks(limit) if block.is_whole_segment and block.is_idle]
+        missing = max(size, limit)
+        for block in [block for block in oversize if block.size >= missing][:1] or reversed(oversize):
+            missing -= block.size
+            self._release(block)
+            if missing <= 0:
+                return True
+        return False
+
+    def _flush(self) -> None:
+        self._ledger.tallies["num_sync_all_streams"] += 1
+        self._wait_for(self._pending.streams())
+        self._pending.poll()
+        self._wait_for(self._busy_streams(self._releasable()))
+        for block in list(self._releasable()):
+            if block.is_idle:
+                self._release(block)
+        self._pools = {key: pool for key, pool in self._pools.items() if pool.segments}
+
+    def _releasable(self) -> Iterator[Block]:
+        if self._expanders:
+            for pool in self._pools.values():
+                yield from pool.free_blocks(_SMALL_SEGMENT)
+        else:
+            yield from self._free_segments(is_small=False)
+            yield from self._free_segments(is_small=True)
+
+    def _free_segments(self, *, is_small: bool) -> Iterator[Block]:
+        for pool in self._pools.values():
+            if pool.is_small == is_small:
+                yield from (b for b in pool.segments.values() if b.state is State.FREE and b.next is None)
+
+    @staticmethod
+    def _busy_streams(blocks: Iterable[Block]) -> set[Timeline]:
+        return {block.pool.stream for block in blocks if block.pool.stream is not None and not block.is_idle}
+
+    def _wait_for(self, streams: set[Timeline]) -> None:
+        if not streams:
+            return
+        self._lock.release()
+        try:
+            for stream in streams:
+                stream.drain()
+        finally:
+            self._lock.acquire()
+
+    def _release(self, block: Block) -> None:
+        pool = block.pool
+        if self._expanders:
+            self._expanders[pool.is_small].shrink(block)
+            return
+        pool.remove(block)
+        del pool.segments[block.address]
+        self._count_reserved(pool, block.address, -block.size)
+        self._driver.free(self._device, block.address)
+
+    def _count_held(self, block: Block, sign: int) -> None:
+        stats = self._stats[block.pool.is_small]
+        stats.allocation.add(sign)
+        stats.allocated_bytes.add(sign * block.size)
+        if block.size >= self._options.max_split_size:
+            self._oversize_allocations.add(sign)
+
+    def _count_split(self, pool: Pool, blocks: int, nbytes: int) -> None:
+        stats = self._stats[pool.is_small]
+        if blocks:
+            stats.inactive_split.add(blocks)
+        stats.inactive_split_bytes.add(nbytes)
+
+    def _count_reserved(self, pool: Pool, address: int, change: int) -> None:
+        stats = self._stats[pool.is_small]
+        grew = change > 0
+        stats.reserved_bytes.add(change)
+        self._ledger.tallies["num_device_alloc" if grew else "num_device_free"] += 1
+        if self._expanders:
+            action = "segment_map" if grew else "segment_unmap"
+        else:
+            action = "segment_alloc" if grew else "segment_free"
+            stats.segment.add(1 if grew else -1)
+            if abs(change) >= self._options.max_split_size:
+                self._oversize_segments.add(1 if grew else -1)
+        self.history.note(action, pool, abs(change), addr=address)
+
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
+        totals = self._totals
+        allocated, reserved = totals.allocated_bytes.current, totals.reserved_bytes.current
+        pending = totals.active_bytes.current - allocated
+        allowed = "" if self._cap is None else f"; {format_size(self._cap)} allowed by the memory fraction"
+        advice = ["free arrays that are no longer needed"]
+        if reserved - allocated >= nbytes and not self._expanders:
+            advice.append("set NPURT_ALLOC_CONF=expandable_segments:True or max_split_size_mb against fragmentation")
+        if self._cap is not None:
+            advice.append("raise the limit with set_memory_fraction")
+        if self._driver.settings.driver == "cpu":
+            advice.append("simulate a larger device with NPURT_CPU_MEMORY")
+        return OutOfMemoryError(
+            f"device {self._device} is out of memory. Tried to allocate {format_size(nbytes)} "
+            f"({format_size(self._capacity)} total capacity; {format_size(allocated)} allocated; "
+            f"{format_size(reserved)} reserved; {format_size(pending)} pending in queued work; "
+            f"{format_size(self._driver.mem_info(self._device)[0])} free{allowed}). "
+            f"Try to {', or '.join(advice)}. device.memory_summary() shows where the memory is."
+        )

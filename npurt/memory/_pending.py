@@ -1,0 +1,52 @@
+"""Freed blocks that queued work may still use."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from npurt.memory._blocks import Extent, State, Timeline
+
+_B = TypeVar("_B", bound=Extent)
+
+
+class PendingFrees(Generic[_B]):
+    """Calls `complete` on a block once every stream that used it is past it.
+
+    As in torch_npu, the device keeps a queue for each stream and the host one for all.
+    """
+
+    def __init__(self, complete: Callable[[_B], None], *, per_stream: bool) -> None:
+        self._complete = complete
+        self._per_stream = per_stream
+        self._queues: dict[Timeline | None, deque[tuple[Timeline, int, _B]]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def add(self, block: _B, uses: Mapping[Timeline, int], owner: Timeline | None = None) -> None:
+        """Take a freed block. Uses that `owner`, the only stream to reuse it, comes after do not count."""
+        block.state = State.PENDING
+        for stream, position in uses.items():
+            if not (owner is not None and owner.follows(stream, position)) and not stream.has_finished(position):
+                block.waits += 1
+                key = stream if self._per_stream else None
+                self._queues.setdefault(key, deque()).append((stream, position, block))
+        if not block.waits:
+            self._complete(block)
+
+    def poll(self) -> None:
+        if not self._queues:
+            return
+        for key, queue in list(self._queues.items()):
+            while queue and queue[0][0].has_finished(queue[0][1]):
+                block = queue.popleft()[2]
+                block.waits -= 1
+                if not block.waits:
+                    self._complete(block)
+            if not queue:
+                del self._queues[key]
+
+    def streams(self) -> set[Timeline]:
+        return {stream for queue in self._queues.values() for stream, _, _ in queue}

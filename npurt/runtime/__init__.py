@@ -1,0 +1,1 @@
+"""Devices, streams, events, arrays and kernels. Internal: users reach these through `npurt`."""

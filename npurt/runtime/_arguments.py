@@ -1,0 +1,110 @@
+"""Checking the plain arguments that many calls share."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from npurt.driver import bfloat16, is_bfloat16
+
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+_MAX_DIMENSIONS = 32
+
+
+def describe(value: object) -> str:
+    """Name a value in a message, without printing a large one."""
+    if isinstance(value, numbers.Number | str | type(None)):
+        return repr(value)[:80]
+    return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__}".replace("builtins.", "")
+
+
+def as_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Return an integer argument that lies in `low`..`high` inclusive."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, not {describe(value)}")
+    number = int(value)
+    if (low is not None and number < low) or (high is not None and number > high):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {bounds}, not {number}")
+    return number
+
+
+def as_timeout(timeout: float | None) -> float | None:
+    """Return seconds that a lock can wait for, or `None` for no limit."""
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float | np.integer | np.floating):
+        raise TypeError(f"timeout must be a number of seconds or None, not {describe(timeout)}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout}")
+    return float(timeout) if timeout < threading.TIMEOUT_MAX / 2 else None
+
+
+def as_name(name: str | None) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, not {describe(name)}")
+    return name
+
+
+def as_dimensions(shape: ShapeLike) -> tuple[int, ...]:
+    """Return a shape as a tuple, in which -1 may still stand."""
+    sizes: Iterable[Any] = shape if isinstance(shape, tuple | list | np.ndarray) else (shape,)
+    try:
+        dimensions = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a tuple of integers, not {shape!r:.80}") from None
+    if len(dimensions) > _MAX_DIMENSIONS:
+        raise ValueError(f"a shape has at most {_MAX_DIMENSIONS} dimensions, not {len(dimensions)}")
+    return dimensions
+
+
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+    dimensions = as_dimensions(shape)
+    if dimensions and min(dimensions) < 0:
+        raise ValueError(f"shape {dimensions} has a negative dimension")
+    return dimensions
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Return a supported dtype in the host's byte order."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
+    try:
+        result = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        result = None
+    if result is None or not ((result.kind in "biufc" and result.type.__module__ == "numpy") or is_bfloat16(result)):
+        raise TypeError(
+            f"dtype {dtype!r:.80} is not supported; use NumPy's bool, an integer, float or complex type, "
+            "or 'bfloat16', by name or as a NumPy dtype"
+        )
+    return result if result.isnative else result.newbyteorder("=")
+
+
+def as_scalar(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Return `value` as a 0-d array of `dtype`. Floats may be rounded, but nothing is cut off or wrapped."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(f"{name} must be a number, not {describe(value)}")
+    if dtype.kind != "c" and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}, but the array is {dtype}; cast it to a complex dtype first")
+    number: Any = value
+    try:
+        with np.errstate(all="ignore"):
+            scalar = np.array(int(number) if dtype.kind in "biu" else number + 0.0 if number else number)
+            scalar = scalar.astype(dtype)
+        is_exact = dtype.kind in "biu"
+        fits = scalar.item() == number if is_exact else np.isfinite(scalar) or not math.isfinite(abs(number))
+    except (OverflowError, ValueError):
+        fits = False
+    if not fits:
+        raise ValueError(f"{name} is {value!r:.80}, which {dtype} cannot hold; cast the array to a dtype that can")
+    return scalar

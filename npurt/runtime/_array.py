@@ -1,0 +1,61 @@
+"""Arrays in device memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import numpy as np
+from typing_extensions import Self
+
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import describe
+from npurt.runtime._buffer import Buffer
+from npurt.runtime._copy import copy_into, download
+from npurt.runtime._stream import Stream
+
+if TYPE_CHECKING:
+    from npurt.runtime._device import Device
+
+
+class Array(Buffer):
+    """A contiguous array in device memory, made by a `Device`. The host cannot touch it directly."""
+
+    __slots__ = ()
+
+    @property
+    def device(self) -> Device:
+        assert self._span.device is not None
+        device: Device = self._span.device.face
+        return device
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Self:
+        """Return a view of one row, or of a run of rows."""
+        return self._rows(index)
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("the host cannot write device memory; use x[a:b].copy_from(values) or npurt.ops.fill")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError(f"NumPy cannot read {self!r} directly; download it with numpy()")
+
+    def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
+        """Copy values of the same shape and dtype into this array, in stream order.
+
+        From an `Array` or a `PinnedArray` it returns once queued. From other host data it waits for the copy.
+        """
+        copy_into(self._live_span(), src, stream)
+        return self
+
+    def numpy(self, *, out: np.ndarray[Any, Any] | None = None, stream: Stream | None = None) -> np.ndarray[Any, Any]:
+        """Return a copy on the host. It takes its turn on `stream`, and waits for it."""
+        return download(self._live_span(), out, stream)
+
+
+def span_of(operation: str, name: str, array: object) -> Span:
+    """Return the span of an argument that must be a live device array."""
+    if not isinstance(array, Array):
+        hint = "" if array is None else "; upload host data with device.asarray()"
+        raise TypeError(f"{operation}: {name} must be an npurt.Array, not {describe(array)}{hint}")
+    span = array._span
+    span.owner.get()
+    return span

@@ -1,0 +1,180 @@
+"""What device arrays and pinned arrays have in common."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+from typing_extensions import Self
+
+from npurt.driver import Capability
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
+from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
+from npurt.runtime._stream import Local
+
+_B = TypeVar("_B", bound="Buffer")
+
+
+class Buffer(Local):
+    __slots__ = ("__weakref__", "_span")
+    _span: Span
+
+    def __init__(self) -> None:
+        raise TypeError("arrays come from device.empty, device.asarray, npurt.empty_pinned and the like")
+
+    def __repr__(self) -> str:
+        span = self._span
+        place = "" if span.device is None else f" on device {span.device.index}"
+        freed = ", freed" * (span.owner.allocation is None)
+        return f"<npurt.{type(self).__name__} {span.shape} {span.dtype}{place}{freed}>"
+
+    def __len__(self) -> int:
+        if not self._span.shape:
+            raise TypeError("a 0-d array has no length")
+        return self._span.shape[0]
+
+    def __bool__(self) -> bool:
+        raise TypeError("an npurt array is neither true nor false; test `x is None`, x.size or its NumPy values")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._span.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._span.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._span.shape)
+
+    @property
+    def size(self) -> int:
+        return self._span.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._span.nbytes
+
+    def data_ptr(self) -> int:
+        """Return the address of the first element. npurt does not see work that uses it."""
+        span = self._live_span()
+        span.note_export()
+        return span.address
+
+    def reshape(self, *shape: ShapeLike) -> Self:
+        """Return a view with another shape, in which one dimension may be -1."""
+        span = self._live_span()
+        given: Any = shape[0] if len(shape) == 1 else shape
+        wanted = dimensions = as_dimensions(given)
+        known = -math.prod(wanted)
+        if wanted.count(-1) == 1 and known > 0:
+            dimensions = tuple(span.size // known if size == -1 else size for size in wanted)
+        if math.prod(dimensions) != span.size or min(dimensions, default=0) < 0:
+            raise ValueError(f"cannot reshape {span.shape}, which has {span.size} elements, to {wanted}")
+        return wrap(type(self), span.part(0, dimensions))
+
+    def view(self, dtype: DTypeLike) -> Self:
+        """Return a view of the same bytes as another dtype. The last dimension changes to fit."""
+        span, dtype = self._live_span(), as_dtype(dtype)
+        shape = span.shape
+        if dtype.itemsize != span.dtype.itemsize:
+            if not shape or shape[-1] * span.dtype.itemsize % dtype.itemsize:
+                raise ValueError(
+                    f"cannot view {shape} {span.dtype} as {dtype}: the last dimension must hold a whole number "
+                    f"of {dtype.itemsize}-byte elements; reshape or slice it first"
+                )
+            shape = (*shape[:-1], shape[-1] * span.dtype.itemsize // dtype.itemsize)
+        if span.address % dtype.itemsize:
+            raise ValueError(
+                f"cannot view this slice as {dtype}: it must start at a multiple of {dtype.itemsize} bytes"
+            )
+        return wrap(type(self), Span(span.owner, span.address, shape, dtype))
+
+    def free(self) -> None:
+        """Give the memory back now, for this array and all its views. Freeing twice is harmless.
+
+        It never blocks. Queued work, and any NumPy or DLPack view, keeps the memory until done with it.
+        """
+        span = self._span
+        if span.runtime.ended is not None or span.owner.allocation is None:
+            return
+        span.runtime.enter()
+        if span.nbytes != span.owner.get().nbytes:
+            raise ValueError(f"{self!r} is only part of its allocation; free the array that it is a view of")
+        span.owner.free()
+        span.runtime.collect()
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """Share the memory with NumPy or PyTorch. It does not block, so wait for queued writes first."""
+        self.__dlpack_device__()
+        self._span.note_host_access("DLPack export", is_write=False)
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        return export_capsule(self._span.export(), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        span = self._live_span()
+        if span.device is not None:
+            span.runtime.require(Capability.HOST_ACCESS, "DLPack export of a device array (use numpy())")
+        return CPU_DEVICE
+
+    def _live_span(self) -> Span:
+        self._span.runtime.enter()
+        self._span.owner.get()
+        return self._span
+
+    def _rows(self, index: SupportsIndex | slice) -> Self:
+        """Return the view of one row, or of a run of rows."""
+        span = self._live_span()
+        if not span.shape:
+            raise IndexError("a 0-d array cannot be indexed; reshape(1) it first")
+        length, rest = span.shape[0], span.shape[1:]
+        if isinstance(index, slice):
+            start, stop, step = index.indices(length)
+            if step != 1:
+                raise ValueError(f"a slice with step {step} is not contiguous, as npurt arrays must be; use a kernel")
+            return wrap(type(self), span.part(start * math.prod(rest), (max(stop - start, 0), *rest)))
+        if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise TypeError(
+                f"a view is x[i] or x[a:b] along the first axis, not {describe(index)}; chain them as in "
+                "x[i][a:b], or use a kernel"
+            )
+        row = operator.index(index)
+        if not -length <= row < length:
+            raise IndexError(f"index {row} is out of range for {length} rows")
+        return wrap(type(self), span.part(row % length * math.prod(rest), rest))
+
+
+def wrap(kind: type[_B], span: Span) -> _B:
+    buffer = object.__new__(kind)
+    buffer._span = span
+    return buffer
+
+
+def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[Any, Any]:
+    """Return host input as a NumPy array, of any layout. Only input without a dtype is given `dtype`."""
+    if isinstance(value, Buffer):
+        if value._span.device is not None:
+            raise TypeError(f"{value!r} is not host data; download it with numpy(), or copy it with copy_from()")
+        value._span.note_host_access("host read", is_write=False)
+        return value._span.borrow(writable=False)
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        array = import_tensor(value)
+    else:
+        array = np.asarray(value)
+    if array.dtype.kind in "OUS":
+        raise TypeError(f"cannot take {describe(value)} as numbers: NumPy reads it as dtype {array.dtype}")
+    as_dtype(array.dtype)
+    if dtype is None or hasattr(value, "dtype"):
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype) if array.dtype.kind != "c" or dtype.kind == "c" else None
+    if converted is None or (dtype.kind in "biu" and not np.array_equal(converted, array)):
+        raise ValueError(f"{describe(value)} has values that {dtype} cannot hold; convert it with NumPy first")
+    return converted

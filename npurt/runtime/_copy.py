@@ -1,0 +1,126 @@
+"""Copies between device, pinned and ordinary memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import CopyKind, Label, address_of
+from npurt.runtime._allocation import Span, allocate_pinned
+from npurt.runtime._buffer import Buffer, as_host_array
+from npurt.runtime._door import enqueue, host_wait
+from npurt.runtime._host_work import Viewer, run_on_host
+from npurt.runtime._lane import Lane
+from npurt.runtime._stream import Stream, lane_for
+
+_CHUNK = 16 << 20
+
+
+def copy_into(target: Span, source: Any, stream: Stream | None) -> None:
+    """Serve `copy_from` for every pairing of places."""
+    if isinstance(source, Buffer) and (target.device or source._span.device or stream is not None):
+        _copy_queued(target, source._span, lane_for("copy_from", stream, (target, source._span)))
+        return
+    values = as_host_array(source, target.dtype)
+    _check_alike("copy_from", target, values)
+    if target.device is None and stream is None:
+        target.note_host_access("host write", is_write=True)
+        target.borrow(writable=True)[...] = values
+    else:
+        _upload(target, values, lane_for("copy_from", stream, (target,)))
+
+
+def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | np.ndarray[Any, Any]) -> None:
+    if target.dtype.newbyteorder("=") != source.dtype.newbyteorder("="):
+        raise TypeError(
+            f"{name} does not convert, and cannot copy {source.dtype} into {target.dtype}; convert with "
+            "astype() on the host or npurt.ops.cast on the device"
+        )
+    if target.shape != source.shape:
+        raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
+
+
+def _copy_queued(target: Span, source: Span, lane: Lane) -> None:
+    _check_alike("copy_from", target, source)
+    is_same = target.address == source.address
+    if target.overlaps(source) and not is_same:
+        raise ValueError("copy_from: source and target overlap; copy through a temporary array")
+    if target.device is None and source.device is None:  # no device's copy engine does host to host
+
+        def bind(view: Viewer) -> Callable[[], object]:
+            return partial(np.copyto, view(target, True), view(source, False))
+
+        run_on_host(lane, "copy_from", (source,), (target,), bind)
+        return
+    if target.device and source.device:
+        kind = CopyKind.DEVICE_TO_DEVICE
+    else:
+        kind = CopyKind.HOST_TO_DEVICE if target.device else CopyKind.DEVICE_TO_HOST
+
+    def launch(label: Label) -> None:
+        if target.nbytes and not is_same:
+            lane.handle.copy(target.address, source.address, target.nbytes, kind, label)
+
+    enqueue(lane, "copy_from", (source,), (target,), launch)
+
+
+def _upload(target: Span, values: np.ndarray[Any, Any], lane: Lane) -> None:
+    runtime = lane.runtime
+    if runtime.has_host_access or target.device is None or not target.nbytes:
+        run_on_host(lane, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values))
+    else:
+        # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
+        stage = allocate_pinned(runtime, runtime.staging_allocator, target.shape, target.dtype)
+        stage.borrow(writable=True)[...] = values
+        _copy_queued(target, stage, lane)
+    host_wait("copy_from", lane.here(), lane.handle)
+
+
+def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
+    """Copy to ordinary memory in stream order, and wait for it."""
+    lane = lane_for("numpy", stream, (source,))
+    if out is None:
+        out = np.empty(source.shape, source.dtype)
+    elif not isinstance(out, np.ndarray):
+        raise TypeError("numpy: out must be a NumPy array; to download into a pinned array, use its copy_from()")
+    elif not out.flags.writeable:
+        raise ValueError("numpy: out is read-only; pass a writable array")
+    _check_alike("numpy", out, source)
+    result: np.ndarray[Any, Any] = out
+    run_on_host(lane, "numpy", (source,), (), lambda view: partial(np.copyto, result, view(source, False)))
+    host_wait("numpy", lane.here(), lane.handle)
+    return result
+
+
+def write_now(target: Span, values: np.ndarray[Any, Any]) -> None:
+    """Write device memory at once, past every stream. `values` has the target's shape, or is 0-d."""
+    if not target.nbytes:
+        return
+    assert target.device is not None
+    runtime = target.runtime
+    if runtime.has_host_access:
+        target.borrow(writable=True)[...] = values
+        return
+    if values.ndim:
+        data = np.ascontiguousarray(values, target.dtype)
+    else:
+        data = np.full(min(target.size, _CHUNK // target.dtype.itemsize), values, target.dtype)
+    for offset in range(0, target.nbytes, data.nbytes):
+        nbytes = min(data.nbytes, target.nbytes - offset)
+        runtime.driver.copy_now(
+            target.device.index, target.address + offset, address_of(data), nbytes, CopyKind.HOST_TO_DEVICE
+        )
+
+
+def read_now(source: Span) -> np.ndarray[Any, Any]:
+    """Read device memory at once, past every stream."""
+    assert source.device is not None
+    source.owner.get()
+    data = np.empty(source.shape, source.dtype)
+    source.runtime.driver.copy_now(
+        source.device.index, address_of(data), source.address, source.nbytes, CopyKind.DEVICE_TO_HOST
+    )
+    return data

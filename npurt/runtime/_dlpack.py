@@ -1,0 +1,70 @@
+"""DLPack through NumPy, which has no bfloat16: such tensors pass as uint16, with the type code patched."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import bfloat16, is_bfloat16
+
+CPU_DEVICE = (1, 0)
+_UINT, _BFLOAT = 1, 4
+_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
+_TYPE_CODE_OFFSET = 20  # in a DLTensor: after the data pointer, the device and the number of dimensions
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    name = _capsule_name(capsule)
+    if name not in _TENSOR_OFFSET:
+        raise BufferError(f"__dlpack__ returned a capsule named {name!r}, which is not an unused tensor")
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSET[name] + _TYPE_CODE_OFFSET)
+
+
+def export_capsule(view: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
+    options = {key: value for key, value in options.items() if value is not None}
+    if not is_bfloat16(view.dtype):
+        return view.__dlpack__(**options)
+    capsule = view.view(np.uint16).__dlpack__(**options)
+    _type_code(capsule).value = _BFLOAT
+    return capsule
+
+
+class _Disguise:
+    """Presents a producer to NumPy, with bfloat16 as uint16."""
+
+    def __init__(self, producer: Any) -> None:
+        self._producer = producer
+        self.was_bfloat16 = False
+
+    def __dlpack_device__(self) -> Any:
+        return self._producer.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._producer.__dlpack__(**options)
+        code = _type_code(capsule)
+        if code.value == _BFLOAT:
+            self.was_bfloat16 = True
+            code.value = _UINT
+        return capsule
+
+
+def import_tensor(producer: Any) -> np.ndarray[Any, Any]:
+    """View a producer's host memory."""
+    for method in ("detach", "resolve_conj", "resolve_neg"):  # PyTorch keeps some of a value in flags
+        if hasattr(producer, method):
+            producer = getattr(producer, method)()
+    disguise: Any = _Disguise(producer)
+    try:
+        array = np.from_dlpack(disguise)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise TypeError(
+            f"cannot read this {type(producer).__name__} through DLPack ({error}); pass a dense tensor in host memory"
+        ) from error
+    return array.view(bfloat16()) if disguise.was_bfloat16 else array

@@ -1,0 +1,25 @@
+"""Queueing element-wise work whose arguments have been checked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import Elementwise, Label
+from npurt.runtime._allocation import Span
+from npurt.runtime._door import enqueue
+from npurt.runtime._lane import Lane
+
+
+def queue_elementwise(
+    lane: Lane, name: str, op: str, out: Span, *inputs: Span, scalar: np.ndarray[Any, Any] | None = None
+) -> None:
+    a, b, *_ = (*(span.address for span in inputs), 0, 0)
+    work = Elementwise(op, out.size, (inputs[0] if inputs else out).dtype, out.address, out.dtype, a, b, scalar)
+
+    def launch(label: Label) -> None:
+        if out.size:
+            lane.handle.elementwise(work, label)
+
+    enqueue(lane, name, inputs, (out,), launch)

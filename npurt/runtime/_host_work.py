@@ -1,0 +1,87 @@
+"""Running a Python function in stream order, over NumPy views of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npurt.driver import CopyKind, Label
+from npurt.runtime._allocation import Span, allocate_pinned
+from npurt.runtime._door import enqueue
+from npurt.runtime._lane import Lane
+
+Viewer = Callable[[Span, bool], np.ndarray[Any, Any]]
+"""Gives the view of a span, writable or not. Its contents are valid only while the work runs."""
+
+_ALIGNMENT = 64
+
+
+def run_on_host(
+    lane: Lane,
+    name: str,
+    reads: Sequence[Span],
+    writes: Sequence[Span],
+    bind: Callable[[Viewer], Callable[[], object]],
+) -> None:
+    """Queue the function that `bind` returns. It sees the old contents of `writes` too."""
+    if lane.runtime.has_host_access:
+        enqueue(lane, name, reads, writes, partial(lane.handle.call, bind(Span.borrow)))
+    else:
+        _run_staged(lane, name, reads, writes, bind)
+
+
+def _run_staged(
+    lane: Lane,
+    name: str,
+    reads: Sequence[Span],
+    writes: Sequence[Span],
+    bind: Callable[[Viewer], Callable[[], object]],
+) -> None:
+    """Download the arrays to pinned memory, run the function there, and upload those that it writes."""
+    runtime = lane.runtime
+    runtime.enter()
+    stages = [
+        # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
+        (start, allocate_pinned(runtime, runtime.staging_allocator, (end - start,), np.dtype(np.uint8)))
+        for start, end in _merged([span for span in (*reads, *writes) if span.device and span.nbytes])
+    ]
+
+    def staged(span: Span) -> Span:
+        for start, stage in stages:
+            if span.device and start <= span.address < start + stage.nbytes:
+                return Span(stage.owner, stage.address + span.address - start, span.shape, span.dtype)
+        return span
+
+    def view(span: Span, writable: bool) -> np.ndarray[Any, Any]:
+        # Exported, since a traceback can keep the view for longer than the driver would keep its memory.
+        result = staged(span).export() if span.nbytes else np.empty(span.shape, span.dtype)
+        result.setflags(write=writable)
+        return result
+
+    function = bind(view)
+
+    def launch(label: Label) -> None:
+        for start, stage in stages:
+            stage.owner.get().uses[lane] = label.position
+            lane.handle.copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST, label)
+        lane.handle.call(function, label)
+        for span in writes:
+            if span.device and span.nbytes:
+                lane.handle.copy(span.address, staged(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE, label)
+
+    enqueue(lane, name, reads, writes, launch)
+
+
+def _merged(spans: list[Span]) -> list[tuple[int, int]]:
+    """Return disjoint ranges that cover the spans, so that arguments which overlap still do when staged."""
+    ranges: list[tuple[int, int]] = []
+    for span in sorted(spans, key=lambda span: span.address):
+        start, end = span.address - span.address % _ALIGNMENT, span.address + span.nbytes
+        if ranges and start < ranges[-1][1]:
+            start, earlier_end = ranges.pop()
+            end = max(end, earlier_end)
+        ranges.append((start, end))
+    return ranges

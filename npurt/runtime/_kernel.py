@@ -1,0 +1,132 @@
+"""Python functions as kernels."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, overload
+
+import numpy as np
+
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import describe
+from npurt.runtime._buffer import Buffer
+from npurt.runtime._host_work import Viewer, run_on_host
+from npurt.runtime._stream import Stream, lane_for
+
+
+class Kernel(Protocol):
+    def __call__(self, *args: Any, stream: Stream | None = None, **kwargs: Any) -> None: ...
+
+
+@overload
+def kernel(function: Callable[..., object], /, *, writes: str | Iterable[str] = ()) -> Kernel: ...
+@overload
+def kernel(*, writes: str | Iterable[str] = ()) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(
+    function: Callable[..., object] | None = None, /, *, writes: str | Iterable[str] = ()
+) -> Kernel | Callable[[Callable[..., object]], Kernel]:
+    """Turn a function into a kernel: calling it, with `stream=` if wanted, queues it and returns.
+
+    Array arguments arrive as NumPy views, valid while it runs, and read-only unless named in `writes`.
+    Other arguments pass through, NumPy arrays as copies. A kernel may not call npurt.
+    """
+    names = frozenset([writes] if isinstance(writes, str) else writes)
+    if function is None:
+        return lambda function: _make_kernel(function, names)
+    return _make_kernel(function, names)
+
+
+class _Parameters:
+    """Tells which arguments of a call are written, and remembers it for each form of call."""
+
+    def __init__(self, function: Callable[..., object], name: str, writes: frozenset[str]) -> None:
+        self._signature = inspect.signature(function)
+        self._name = name
+        self._writes = writes
+        self._forms: dict[tuple[object, ...], frozenset[int | str]] = {}
+        known = list(self._signature.parameters)
+        if not writes <= set(known):
+            raise ValueError(
+                f"{name}: writes names {sorted(map(str, writes - set(known)))}, but its parameters are {known}"
+            )
+        if "stream" in known:
+            raise ValueError(f"{name}: a kernel's `stream=` says where it runs; rename that parameter")
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[int | str]:
+        """Return the positions and keywords that are written, or raise for a call that does not fit."""
+        form = (len(args), *kwargs)
+        if form not in self._forms:
+            try:
+                bound = self._signature.bind(*range(len(args)), **{key: key for key in kwargs}).arguments
+            except TypeError as error:
+                raise TypeError(f"{self._name}: {error}") from None
+            places = [bound[name] for name in self._writes if name in bound]
+            self._forms[form] = frozenset(
+                key for place in places for key in (place if isinstance(place, tuple | dict) else (place,))
+            )
+        return self._forms[form]
+
+
+def _make_kernel(function: Callable[..., object], written_names: frozenset[str]) -> Kernel:
+    if not callable(function):
+        raise TypeError(f"kernel decorates a function, not {describe(function)}; write @npurt.kernel(writes=[...])")
+    name = f"kernel {getattr(function, '__name__', type(function).__name__)}"
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"{name} would never run its body; a kernel is a plain function, without yield or async")
+    parameters = _Parameters(function, name, written_names)
+
+    @functools.wraps(function)
+    def launch(*args: Any, stream: Stream | None = None, **kwargs: Any) -> None:
+        _launch(function, name, parameters.written(args, kwargs), args, kwargs, stream)
+
+    return launch
+
+
+def _launch(
+    function: Callable[..., object],
+    name: str,
+    written: frozenset[int | str],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    stream: Stream | None,
+) -> None:
+    reads: list[Span] = []
+    writes: list[Span] = []
+    for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
+        if isinstance(value, Buffer):
+            (writes if key in written else reads).append(value._span)
+        elif key in written and value is not None:
+            raise TypeError(
+                f"{name}: argument {key!r} is in `writes`, so it must be an npurt array, not {describe(value)}; "
+                "upload it with device.asarray()"
+            )
+    lane = lane_for(name, stream, reads + writes)
+    running = lane.runtime.kernel_threads
+
+    def bind(view: Viewer) -> Callable[[], None]:
+        def convert(key: int | str, value: Any) -> Any:
+            if isinstance(value, Buffer):
+                return view(value._span, key in written)
+            return value.copy() if isinstance(value, np.ndarray) else value
+
+        positional = list(map(convert, range(len(args)), args)) if args else args
+        keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
+        return functools.partial(_run, running, function, positional, keywords)
+
+    run_on_host(lane, name, reads, writes, bind)
+
+
+def _run(running: set[int], function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+    thread = threading.get_ident()
+    running.add(thread)
+    try:
+        function(*args, **kwargs)
+    except ValueError as error:
+        if "read-only" in str(error):
+            error.args = (f"{error}; to write an array, name it in @npurt.kernel(writes=[...])",)
+        raise
+    finally:
+        running.discard(thread)

@@ -1,0 +1,189 @@
+"""Starting, replacing and ending the runtime: first use, fork and interpreter exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from npurt.driver import Label
+from npurt.errors import CommError, NpurtError, WaitTimeoutError
+from npurt.runtime._failure import summarize
+from npurt.runtime._site import call_site
+from npurt.runtime._state import Runtime
+
+_GRACE = 1.0
+_FORKED = (
+    "this process was made by fork after its parent had used a device, and streams do not survive fork; "
+    "start it with npurt.spawn, or with multiprocessing's 'spawn' method"
+)
+
+_lock = threading.Lock()
+_current: Runtime | None = None
+_hooked_pid = 0
+lost_at_exit: list[NpurtError] = []
+"""What `npurt run` looks at to fail the job."""
+
+
+def current() -> Runtime:
+    """Return the runtime, ready for a public call."""
+    global _current
+    runtime = _current
+    if runtime is None:
+        with _lock:
+            runtime = _current = _current or _start()
+    runtime.enter()
+    return runtime
+
+
+def replace(runtime: Runtime | None) -> Runtime | None:
+    """Make `runtime` current, and return the one that was. After `None`, the next call starts a new one."""
+    global _current
+    with _lock:
+        previous, _current = _current, runtime
+    return previous
+
+
+def _start() -> Runtime:
+    global _hooked_pid
+    if _hooked_pid != os.getpid():
+        _hooked_pid = os.getpid()
+        atexit.register(_at_exit)
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing is not None and multiprocessing.parent_process() is not None:
+            from multiprocessing.util import Finalize
+
+            Finalize(None, _at_exit, exitpriority=100)  # a forked worker skips atexit
+    return Runtime()
+
+
+def _after_fork() -> None:
+    global _current, _lock
+    _lock = threading.Lock()
+    if _current is not None:
+        _current.ended = _FORKED
+        if not _current.is_used:
+            _current = None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _at_exit() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
+    lost = end_current(None if isinstance(uncaught, SystemExit) else uncaught)
+    lost_at_exit.extend(lost)
+    report(lost)
+
+
+def report(lost: list[NpurtError]) -> None:
+    for error in lost:
+        print("npurt: an error that nobody waited for:", file=sys.stderr)
+        traceback.print_exception(error)
+
+
+def end_current(cause: BaseException | None = None) -> list[NpurtError]:
+    """End the runtime, if there is one, and return the errors that nobody waited for.
+
+    Queued work is finished first, within the timeout. With a `cause`, peers are told of it and not waited for.
+    """
+    runtime = _current
+    if runtime is None or runtime.ended is not None:
+        return []
+    lost: list[NpurtError] = []
+    try:
+        if runtime.has_started("driver"):
+            _wind_down(runtime, cause, lost)
+    finally:
+        runtime.ended = "this object belongs to an npurt runtime that has ended; make it again in the current one"
+    return lost
+
+
+def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtError]) -> None:
+    @contextmanager
+    def carrying_on() -> Iterator[None]:
+        try:
+            yield
+        except NpurtError as error:
+            lost.append(error)
+
+    def release(resources: list[Callable[[], None]]) -> None:
+        for resource in resources:
+            with carrying_on():
+                resource()
+
+    def drain(seconds: float) -> bool:
+        deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2)
+        label = Label("the end of the program", call_site())
+        with carrying_on():
+            return all(lane.drain(max(deadline - time.monotonic(), 0), label) for lane in runtime.lanes())
+        return False
+
+    is_idle = False
+    reason = "gave up on its unfinished work at exit" if cause is None else f"raised {summarize(cause)}"
+    try:
+        if cause is None:
+            # A peer that waits on an idle communicator should hear at once that nothing more will come.
+            release([comm.release for comm in list(runtime.communicators) if comm.is_idle()])
+            timeout = 0.0
+            with carrying_on():
+                timeout = max([runtime.settings.timeout, *(comm.timeout for comm in runtime.communicators)])
+            is_idle = drain(timeout + _GRACE)
+            if not is_idle and not lost:
+                lost.append(WaitTimeoutError(f"queued work was still unfinished {timeout:g} s after the program ended"))
+    finally:
+        if not is_idle:
+            for comm in list(runtime.communicators):
+                comm.abort(reason)
+    is_idle = is_idle or drain(_GRACE)
+
+    lost += _take_failures(runtime)
+    if runtime.has_started("observers"):
+        release([observer.close for observer in runtime.observers])
+    release([comm.release for comm in list(runtime.communicators)])
+    if is_idle:
+        release([lambda: _free_memory(runtime)])
+    release([lane.release for lane in runtime.lanes()])
+    release([runtime.driver.close])
+
+
+def take_lost_errors() -> list[NpurtError]:
+    """Let queued work run for a moment, and take the errors that nobody waited for. The runtime goes on."""
+    if _current is None or _current.ended is not None:
+        return []
+    deadline = time.monotonic() + _GRACE
+    for lane in _current.lanes():
+        lane.drain(max(deadline - time.monotonic(), 0))
+    return _take_failures(_current)
+
+
+def _take_failures(runtime: Runtime) -> list[NpurtError]:
+    lost = []
+    for lane in runtime.lanes():
+        while lane.failures:
+            failure = lane.failures.pop(0)
+            runtime.driver.resume(failure.label)
+            if not (isinstance(failure.cause, CommError) and failure.cause in runtime.reported):
+                lost.append(failure.to_error())
+                runtime.note_reported(failure.cause)
+    return lost
+
+
+def _free_memory(runtime: Runtime) -> None:
+    """Give back everything but what a NumPy or DLPack view can still reach."""
+    for reference in list(runtime.allocations.values()):
+        allocation = reference()
+        if allocation is not None and not allocation.has_views():
+            allocation.drop()
+    runtime.collect()
+    for device in runtime.devices.values():
+        if "allocator" in vars(device):
+            device.allocator.empty_cache()
+    for name in ("host_allocator", "staging_allocator"):
+        if runtime.has_started(name):
+            getattr(runtime, name).empty_cache()

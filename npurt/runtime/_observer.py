@@ -1,0 +1,92 @@
+"""What the race checker and the trace hear of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from npurt.driver import Label
+
+if TYPE_CHECKING:
+    from npurt.runtime._allocation import Allocation, Span
+    from npurt.runtime._lane import Clock, Lane, Point
+
+
+class Traffic(NamedTuple):
+    """The communication that a step does."""
+
+    communicator: str
+    """The same on every rank of one communicator."""
+    rank: int
+    is_collective: bool = True
+    sends: Sequence[int] = ()
+    """The peers sent to, in order."""
+    receives: Sequence[int] = ()
+
+
+class Step:
+    """One operation on its way through the door."""
+
+    __slots__ = ("clock", "label", "lane", "reads", "traffic", "writes")
+
+    def __init__(
+        self,
+        label: Label,
+        lane: Lane,
+        clock: Clock,
+        reads: Sequence[Span],
+        writes: Sequence[Span],
+        traffic: Traffic | None,
+    ) -> None:
+        self.label = label
+        self.lane = lane
+        self.clock = clock
+        self.reads = reads
+        self.writes = writes
+        self.traffic = traffic
+
+
+class HostAccess(NamedTuple):
+    """The host touching memory at once, outside every stream."""
+
+    label: Label
+    span: Span
+    is_write: bool
+    start: int
+    end: int
+    touches: Callable[[int, int], bool] | None = None
+    """For an access with gaps: whether it reaches any address in a given range."""
+
+
+class Observer:
+    """Override what is of interest. Calls come from the user's threads, several at a time."""
+
+    def queueing(self, step: Step) -> None:
+        """The step is about to be queued, with its lane locked. Raising refuses it."""
+
+    def launching(self, step: Step) -> None:
+        """The step was accepted, and is the next thing that the driver gets on its lane."""
+
+    def queued(self, step: Step) -> None:
+        """The driver has the step. Its lane is still locked."""
+
+    def stream_waited(self, lane: Lane, point: Point, label: Label) -> None:
+        """`lane`, which is locked, was made to wait for `point`."""
+
+    def host_waited(self, point: Point) -> None:
+        """A wait or a query told the program that `point` was reached."""
+
+    def host_accessed(self, access: HostAccess) -> None:
+        """The host is about to touch memory. Raising refuses it."""
+
+    def allocated(self, allocation: Allocation) -> None:
+        """Memory was handed out."""
+
+    def exported(self, allocation: Allocation) -> None:
+        """Outside code got the memory's address or a view of it."""
+
+    def freed(self, allocation: Allocation) -> None:
+        """Memory is about to go back to its allocator."""
+
+    def close(self) -> None:
+        """The runtime is ending. Its streams are drained but still open."""

@@ -1,0 +1,232 @@
+"""All global state, in one object that tests can replace."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
+
+import numpy as np
+
+from npurt.config import Settings
+from npurt.driver import Capability, Driver, Site, load_driver
+from npurt.errors import (
+    ClosedError,
+    CommError,
+    ConfigWarning,
+    NpurtError,
+    PortabilityWarning,
+    UnsupportedError,
+)
+from npurt.memory._device import DeviceAllocator
+from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
+from npurt.memory._options import Options, parse_options
+from npurt.runtime._lane import Lane
+from npurt.runtime._observer import Observer
+from npurt.runtime._site import call_site, warn_at
+
+if TYPE_CHECKING:
+    from npurt.runtime._allocation import Allocation
+
+_T = TypeVar("_T")
+
+observer_factories: list[Callable[[Runtime], list[Observer]]] = []
+"""Filled by `npurt/__init__.py`, since the observers live in a higher layer."""
+
+
+class _Once(Generic[_T]):
+    """A cached property that is computed under the runtime's lock, so that threads share one value."""
+
+    def __init__(self, make: Callable[[Any], _T]) -> None:
+        self._make = make
+        self._name = make.__name__
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> _Once[_T]: ...
+    @overload
+    def __get__(self, instance: Runtime | DeviceState, owner: type) -> _T: ...
+    def __get__(self, instance: Runtime | DeviceState | None, owner: type) -> _Once[_T] | _T:
+        if instance is None:
+            return self
+        with instance.lock:
+            if self._name not in vars(instance):
+                vars(instance)[self._name] = self._make(instance)
+            value: _T = vars(instance)[self._name]
+        return value
+
+
+class Participant(Protocol):
+    """A communicator, as far as the layers below it are concerned."""
+
+    device: DeviceState
+    rank: int
+    timeout: float
+    site: Site
+    is_dropped: bool
+
+    def is_idle(self) -> bool: ...
+    def abort(self, reason: str) -> None: ...
+    def release(self) -> None: ...
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.lock = threading.RLock()
+        self.devices: dict[int, DeviceState] = {}
+        self.communicators: list[Participant] = []
+        self.allocations: dict[int, weakref.ref[Allocation]] = {}
+        """By address."""
+        self.dropped: deque[Allocation] = deque()
+        """The collector can interrupt any thread, even one that holds a lock, so finalizers only add here."""
+        self.kernel_threads: set[int] = set()
+        self.reported: weakref.WeakSet[CommError] = weakref.WeakSet()
+        """Failures of communicators that the program knows of. Each can fail many operations."""
+        self.is_used = False
+        """Whether there is any memory or stream, which a forked child could not take over."""
+        self.ended: str | None = None
+        """Why the runtime can no longer be used."""
+        self.advised: set[str] = set()
+
+    @_Once
+    def driver(self) -> Driver:
+        return load_driver(self.settings.driver, self.settings)
+
+    @_Once
+    def has_host_access(self) -> bool:
+        return Capability.HOST_ACCESS in self.driver.capabilities
+
+    @_Once
+    def observers(self) -> list[Observer]:
+        return [observer for factory in observer_factories for observer in factory(self)]
+
+    @_Once
+    def options(self) -> Options:
+        self.observers  # noqa: B018  (their settings, too, must be refused before any memory is taken)
+        variable, text = self.settings.allocator_string()
+        options = parse_options(variable, text)
+        for option, capability in (
+            ("expandable_segments", Capability.VIRTUAL_MEMORY),
+            ("pin_memory_expandable_segments", Capability.HOST_VIRTUAL_MEMORY),
+        ):
+            if getattr(options, option) and capability not in self.driver.capabilities:
+                reason = f"driver {self.settings.driver!r} lacks {capability.value}"
+                warnings.warn(f"{variable}: {option} is turned off, since {reason}", ConfigWarning, stacklevel=2)
+                change: dict[str, Any] = {option: False}
+                options = options._replace(**change)
+        return options
+
+    @_Once
+    def host_allocator(self) -> HostAllocator[Any]:
+        if self.options.pin_memory_expandable_segments:
+            return ExpandableHostAllocator(self.driver)
+        return BucketAllocator(self.driver, self.options)
+
+    @_Once
+    def staging_allocator(self) -> HostAllocator[Any]:
+        """Pinned memory for npurt's own copies, kept out of the user's statistics."""
+        return BucketAllocator(self.driver, Options(pinned_max_cached_size=64 << 20))
+
+    def has_started(self, name: str) -> bool:
+        """Return whether one of the lazy attributes above exists yet."""
+        return name in vars(self)
+
+    def enter(self) -> None:
+        """Begin a public call: refuse it where it cannot work, and take back memory that was dropped."""
+        if self.ended is not None:
+            raise ClosedError(self.ended)
+        if self.kernel_threads and threading.get_ident() in self.kernel_threads:
+            raise NpurtError("a kernel may not call npurt; pass it what it needs as arguments, and use NumPy on them")
+        if self.dropped:
+            self.collect()
+
+    def collect(self) -> None:
+        while self.dropped:
+            try:
+                allocation = self.dropped.popleft()
+            except IndexError:  # another thread took the last one
+                return
+            allocation.give_back()
+
+    def note_reported(self, cause: BaseException) -> None:
+        if isinstance(cause, CommError):
+            self.reported.add(cause)
+
+    def require(self, capability: Capability, purpose: str) -> None:
+        if capability not in self.driver.capabilities:
+            raise UnsupportedError(f"{purpose} needs {capability.value}, which driver {self.settings.driver!r} lacks")
+
+    def device(self, index: int) -> DeviceState:
+        with self.lock:
+            if index not in self.devices:
+                count = self.driver.device_count()
+                if not 0 <= index < count:
+                    hint = "NPURT_CPU_DEVICES and " if self.settings.driver == "cpu" else ""
+                    raise ValueError(
+                        f"there is no device {index}: driver {self.settings.driver!r} has {count}, numbered from "
+                        f"0; see {hint}ASCEND_RT_VISIBLE_DEVICES"
+                    )
+                self.devices[index] = DeviceState(self, index)
+            return self.devices[index]
+
+    def lanes(self) -> list[Lane]:
+        return [lane for device in list(self.devices.values()) for lane in device.lanes]
+
+
+class DeviceState:
+    """One device of a runtime. It starts no thread and takes no memory until it is used."""
+
+    def __init__(self, runtime: Runtime, index: int) -> None:
+        self.runtime = runtime
+        self.lock = runtime.lock
+        self.index = index
+        self.info = runtime.driver.device_info(index)
+        self.lanes: list[Lane] = []
+        """Replaced and never changed, so that it can be read without the lock."""
+        self.face: Any = None
+        """The one public `Device` for this state."""
+        self._allowed: set[tuple[str, np.dtype[Any], str | None]] = set()
+
+    @_Once
+    def allocator(self) -> DeviceAllocator:
+        return DeviceAllocator(self.runtime.driver, self.index, self.runtime.options)
+
+    @_Once
+    def default_lane(self) -> Lane:
+        return self.create_lane("default")
+
+    def create_lane(self, name: str | None) -> Lane:
+        self.runtime.is_used = True
+        lane = Lane(self, name)
+        with self.lock:
+            self.lanes = [*self.lanes, lane]
+        return lane
+
+    def forget_spent_lanes(self) -> None:
+        """A closed lane stays while a device-wide wait could still learn something from it."""
+        with self.lock:
+            self.lanes = [
+                lane for lane in self.lanes if not lane.is_closed or lane.failures or lane.seen < lane.position
+            ]
+
+    def describe(self) -> str:
+        """Name the device, with its rank in its oldest open communicator."""
+        ranks = [comm.rank for comm in list(self.runtime.communicators) if comm.device is self]
+        return f"device {self.index} (rank {ranks[0]})" if ranks else f"device {self.index}"
+
+    def check_chip(self, name: str, operation: str, dtype: np.dtype[Any], reduction: str | None = None) -> None:
+        """Refuse, or warn once about, what the device's chip cannot do."""
+        key = (operation, dtype, reduction)
+        if key in self._allowed or self.info.chip is None:
+            return
+        refusal = self.info.chip.refusal(operation, dtype.name, reduction)
+        if refusal is not None and not self.info.advisory:
+            raise UnsupportedError(f"{name}: {refusal}")
+        with self.lock:
+            if refusal is not None and refusal not in self.runtime.advised:
+                warn_at(call_site(), f"{name} runs on this simulator, but {refusal}", PortabilityWarning)
+                self.runtime.advised.add(refusal)
+        self._allowed.add(key)

@@ -1,0 +1,239 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NoReturn
+
+from typing_extensions import Self
+
+from npurt.driver import Capability
+from npurt.errors import ClosedError, NpurtError
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import as_timeout, describe
+from npurt.runtime._door import arrive, host_query, host_wait, reach, stream_wait
+from npurt.runtime._lane import Lane, Mark
+from npurt.runtime._state import DeviceState, Runtime
+
+if TYPE_CHECKING:
+    from npurt.runtime._device import Device
+
+
+class Local:
+    """A base for objects that mean nothing in another process."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} cannot be pickled or copied: it belongs to this process. Between processes, pass "
+            "plain values, such as x.numpy() for an array"
+        )
+
+
+class Event(Local):
+    """A point in a stream's work, set by `Stream.record`. One that was never recorded counts as reached.
+
+    It may be recorded again on any stream of its device. A wait covers the latest record at that time.
+    """
+
+    __slots__ = ("__weakref__", "_mark", "_timing")
+
+    def __init__(self, *, timing: bool = False) -> None:
+        self._timing = bool(timing)
+        self._mark: Mark | None = None
+
+    def __repr__(self) -> str:
+        where = "not recorded" if self._mark is None else f"recorded on {self._mark.point.lane}"
+        return f"<npurt.Event {'with timing, ' * self._timing}{where}>"
+
+    def query(self) -> bool:
+        """Return whether the stream has reached the event. `True` counts as a wait, and raises as one does."""
+        return self._mark is None or host_query(*self._mark)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the stream has reached the event, and raise any failure before it."""
+        timeout = as_timeout(timeout)
+        if self._mark is not None:
+            host_wait("Event.synchronize", *self._mark, timeout)
+
+    def elapsed_ms(self, end: Event) -> float:
+        """Return the milliseconds from this event to `end`. Both need timing, and must have been reached."""
+        if not isinstance(end, Event):
+            raise TypeError(f"end must be an npurt.Event, not {describe(end)}")
+        first, last = self._timed_mark("start"), end._timed_mark("end")
+        if first.point.lane.device is not last.point.lane.device:
+            raise ValueError(f"elapsed_ms: {self!r} and {end!r} are of different devices, whose clocks differ")
+        return first.event.elapsed_ms(last.event)
+
+    def _timed_mark(self, role: str) -> Mark:
+        if not self._timing:
+            raise ValueError(f"elapsed_ms: the {role} event has no timing; use stream.record(timing=True)")
+        if self._mark is None:
+            raise ValueError(f"elapsed_ms: the {role} event was never recorded; pass it to stream.record()")
+        self._mark.point.lane.runtime.enter()
+        if not self._mark.event.query():
+            raise ValueError(f"elapsed_ms: the {role} event has not been reached; synchronize() it first")
+        return self._mark
+
+
+class Stream(Local):
+    """An ordered queue of work on one device, made by `Device.create_stream`.
+
+    Streams run concurrently, and none orders another unless it is told to `wait`. Dropping a stream
+    never blocks, and its work still runs.
+    """
+
+    __slots__ = ("__weakref__", "_is_default", "_lane")
+    _lane: Lane
+    _is_default: bool
+
+    def __init__(self) -> None:
+        raise TypeError("a Stream belongs to a device: use npurt.Device(0).create_stream()")
+
+    def __repr__(self) -> str:
+        return f"<npurt.Stream {self.name!r} of device {self._lane.device.index}{', closed' * self._lane.is_closed}>"
+
+    def __del__(self) -> None:
+        lane = getattr(self, "_lane", None)
+        if lane is not None and not lane.is_closed and not self._is_default:
+            release_later(lane.runtime, lane.drain, lane.release)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+
+    @property
+    def device(self) -> Device:
+        device: Device = self._lane.device.face
+        return device
+
+    @property
+    def name(self) -> str:
+        return self._lane.name
+
+    @property
+    def native_handle(self) -> int:
+        """The driver's own handle (an `aclrtStream` on Ascend), for launching operators of your own."""
+        return self._open_lane().handle.native_handle
+
+    def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
+        """Set `event`, or a new one, to the end of what is queued now."""
+        lane = self._open_lane()
+        if event is None:
+            event = Event(timing=timing)
+        elif not isinstance(event, Event):
+            raise TypeError(f"event must be an npurt.Event or None, not {describe(event)}")
+        elif timing and not event._timing:
+            raise ValueError("record: this event was made without timing; make it with npurt.Event(timing=True)")
+        elif event._mark is not None and event._mark.point.lane.device is not lane.device:
+            raise ValueError(f"record: {event!r} cannot move to {lane}; use a new event for each device")
+        if event._timing:
+            lane.runtime.require(Capability.EVENT_TIMING, "timing=True")
+        event._mark = lane.record(event._timing)
+        return event
+
+    def wait(self, event_or_stream: Event | Stream) -> None:
+        """Hold back later work here until an event, or all that another stream holds now. Does not block."""
+        lane = self._open_lane()
+        if isinstance(event_or_stream, Stream):
+            stream_wait(lane, event_or_stream._open_lane().record())
+        elif not isinstance(event_or_stream, Event):
+            hint = "; for a Work, call work.wait(stream)" * hasattr(event_or_stream, "wait")
+            raise TypeError(f"a stream waits for an Event or a Stream, not {describe(event_or_stream)}{hint}")
+        elif event_or_stream._mark is not None:
+            stream_wait(lane, event_or_stream._mark)
+
+    def query(self) -> bool:
+        """Return whether all queued work is done. `True` counts as a wait, and raises as one does."""
+        lane = self._open_lane()
+        return host_query(lane.here(), lane.handle)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until the work queued so far is done, and raise any failure in it."""
+        lane = self._lane
+        lane.check_open()
+        host_wait("Stream.synchronize", lane.here(), lane.handle, as_timeout(timeout))
+
+    def close(self) -> None:
+        """Wait for queued work and release the stream, even if that raises. Closing twice is harmless."""
+        lane = self._lane
+        if self._is_default:
+            raise ValueError(f"{lane} is shared by the whole program and cannot be closed; synchronize() it")
+        if lane.is_closed or lane.runtime.ended is not None:
+            return
+        point = lane.here()
+        reach("Stream.close", point, lane.handle, None)
+        try:
+            arrive(point)
+        finally:
+            lane.release()
+
+    def _open_lane(self) -> Lane:
+        self._lane.runtime.enter()
+        self._lane.check_open()
+        return self._lane
+
+
+def new_stream(lane: Lane, *, is_default: bool = False) -> Stream:
+    stream = object.__new__(Stream)
+    stream._is_default = is_default
+    stream._lane = lane
+    return stream
+
+
+def release_later(runtime: Runtime, *steps: Callable[[], object]) -> None:
+    """Run clean-up that may block on a thread of its own. It takes no lock, so finalizers can call it."""
+
+    def run() -> None:
+        with contextlib.suppress(NpurtError):  # what is left is released, or reported, at exit
+            for step in steps:
+                if runtime.ended is None:
+                    step()
+
+    if runtime.ended is None:
+        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+            _thread.start_new_thread(run, ())
+
+
+def lane_for(name: str, stream: Stream | None, spans: Iterable[Span], device: DeviceState | None = None) -> Lane:
+    """Return the lane for an operation: `stream`'s or the default one, on the device of all its arrays."""
+    lane = None
+    if stream is not None:
+        if not isinstance(stream, Stream):
+            raise TypeError(f"{name}: stream must be an npurt.Stream or None, not {describe(stream)}")
+        lane = stream._lane
+        if device is not None and device is not lane.device:
+            _refuse_mixture(name, f"device {device.index}", device, str(lane), lane.device)
+        device = lane.device
+    for span in spans:
+        if span.runtime.ended is not None:
+            raise ClosedError(span.runtime.ended)
+        if device is None:
+            device = span.device
+        elif span.device is not device and span.device is not None:
+            here = f"device {device.index}" if lane is None else str(lane)
+            _refuse_mixture(name, here, device, f"an array of device {span.device.index}", span.device)
+    if device is None:
+        raise ValueError(f"{name} has no device array to tell where it runs; pass stream=")
+    if lane is None:
+        if device.runtime.ended is not None:
+            raise ClosedError(device.runtime.ended)
+        return device.default_lane
+    return lane
+
+
+def _refuse_mixture(name: str, first: str, device: DeviceState, second: str, other: DeviceState) -> NoReturn:
+    device.runtime.enter()
+    other.runtime.enter()
+    if device.runtime is not other.runtime:
+        raise ValueError(f"{name} mixes objects from inside and outside fresh_runtime(); make them all inside")
+    raise ValueError(
+        f"{name} mixes {first} with {second}, but work stays on one device; move data through the host with "
+        "numpy(), or send it with a communicator"
+    )

@@ -1,0 +1,29 @@
+"""Choosing the order of concurrent work, instead of sleeping for it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from npurt.runtime._arguments import describe
+from npurt.runtime._door import enqueue
+from npurt.runtime._stream import Stream
+
+
+@contextmanager
+def hold(stream: Stream) -> Iterator[None]:
+    """Keep all that is queued on `stream` inside the block from running until the block ends.
+
+    Waiting for that work inside the block, without a timeout, never returns.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")
+    lane = stream._lane
+    gate = threading.Event()
+    try:
+        enqueue(lane, "hold", (), (), partial(lane.handle.call, gate.wait))
+        yield
+    finally:
+        gate.set()

@@ -1,0 +1,101 @@
+"""The pytest plugin. Its fixtures do nothing until a test asks for one."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import pytest
+
+import npurt
+from npurt.config import format_size
+from npurt.driver import format_site
+from npurt.runtime._lifecycle import current, report, take_lost_errors
+from npurt.runtime._state import Runtime
+from npurt.testing._fresh import fresh_runtime
+
+_HAS_PASSED = pytest.StashKey[bool]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "npurt(**settings): settings for the runtime of npurt's fixtures")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    outcome = yield
+    item.stash[_HAS_PASSED] = outcome.excinfo is None
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    lost = take_lost_errors()  # from tests that used npurt without the fixtures
+    report(lost)
+    if lost and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+class _TestFailed(Exception):
+    """Ends the runtime of a failed test without waiting for its work."""
+
+
+@pytest.fixture
+def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Give the test a runtime of its own, with the race checker on.
+
+    It fails the test for an error that nobody waited for, and for arrays or communicators that outlive it.
+    """
+    settings: dict[str, object] = {"check": True}
+    for marker in reversed(list(request.node.iter_markers("npurt"))):
+        settings |= marker.kwargs
+    try:
+        with fresh_runtime(**settings):
+            runtime = current()
+            yield
+            if not request.node.stash.get(_HAS_PASSED, False):
+                raise _TestFailed  # its traceback holds its arrays, so a leak would mean nothing
+            request.node.funcargs.clear()  # pytest keeps other fixtures' values there until teardown is over
+            leaks = _find_leaks(runtime)
+    except _TestFailed:
+        return
+    if leaks:
+        pytest.fail(
+            "\n  ".join(["npurt: these leak, since something outside the test still refers to them:", *leaks]), False
+        )
+
+
+def _find_leaks(runtime: Runtime) -> list[str]:
+    def survivors() -> list[str]:
+        runtime.collect()
+        allocations = filter(None, (reference() for reference in list(runtime.allocations.values())))
+        return [
+            f"a {'pinned ' * (memory.device is None)}array of {format_size(memory.nbytes)} "
+            f"allocated at {format_site(memory.site)}"
+            for memory in allocations
+        ] + [
+            f"rank {comm.rank} of the communicator made at {format_site(comm.site)}, which was not closed"
+            for comm in list(runtime.communicators)
+            if not comm.is_dropped
+        ]
+
+    if survivors():
+        for lane in runtime.lanes():  # queued work can hold arrays of npurt's own
+            lane.drain(1.0)
+        gc.collect()
+    return survivors()
+
+
+@pytest.fixture
+def npurt_device(npurt_runtime: None) -> npurt.Device:
+    """Device 0 of the test's own runtime."""
+    return npurt.Device(0)
+
+
+@pytest.fixture
+def npurt_spawn(npurt_runtime: None) -> Callable[..., list[Any]]:
+    """`npurt.spawn` in the test's own runtime, by default with threads and a time limit of a minute."""
+
+    def spawn(fn: Callable[..., Any], size: int, **options: Any) -> list[Any]:
+        return npurt.spawn(fn, size, **{"mode": "thread", "timeout": 60, **options})
+
+    return spawn

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+import npurt
+from npurt.driver import Capability
+from npurt.runtime._lifecycle import current
+
+
+def _require(capability: Capability) -> None:
+    if capability not in current().driver.capabilities:
+        pytest.skip(f"the driver does not declare {capability.value}")
+
+
+@pytest.fixture(autouse=True)
+def _needs(request: pytest.FixtureRequest, npurt_runtime: None) -> None:
+    for marker in request.node.iter_markers("needs"):
+        for capability in marker.args:
+            _require(capability)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call() -> Generator[None, None, None]:
+    try:
+        return (yield)
+    except npurt.UnsupportedError as error:
+        chip = current().device(0).info.chip
+        if chip is not None and f"Ascend {chip.name}" in str(error):
+            pytest.skip(f"the chip declares this limit: {error}")
+        raise
+
+
+@pytest.fixture
+def device(npurt_device: npurt.Device) -> npurt.Device:
+    return npurt_device
+
+
+@pytest.fixture
+def stream(device: npurt.Device) -> npurt.Stream:
+    return device.create_stream("first")
+
+
+@pytest.fixture
+def other(device: npurt.Device) -> npurt.Stream:
+    return device.create_stream("second")
+
+
+@pytest.fixture
+def ranks(npurt_spawn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Run a function on some ranks, or skip where there are too few devices."""
+    _require(Capability.COMMUNICATION)
+
+    def run(function: Callable[..., Any], size: int, *args: object) -> list[Any]:
+        if npurt.device_count() < size:
+            pytest.skip(f"it takes {size} devices")
+        return npurt_spawn(function, size, args=args, timeout=300)
+
+    return run

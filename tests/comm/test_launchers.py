@@ -1,0 +1,211 @@
+import contextlib
+import signal
+import socket
+
+import pytest
+
+import npurt
+from npurt.comm._launchers import _first_host, find_launch
+from support import (
+    NPURT,
+    PYTHON,
+    ROOT,
+    assert_names,
+    free_port,
+    mpiexec,
+    need_module,
+    run,
+    run_cleanly,
+    started,
+    wait_for_exit,
+)
+
+EXAMPLE = ROOT / "examples/sendrecv_overlap.py"
+TORCHRUN = (PYTHON, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2")
+TWICE = """
+    for _ in range(2):
+        with npurt.Communicator.from_env() as comm:
+            total = comm.all_reduce(comm.device.full(1, comm.rank + 1)).numpy().item()
+    print(f"{comm.rank} on {comm.device.index}: {total}\\n", end="")
+"""
+
+
+@pytest.mark.parametrize("launcher", ["npurt 2", "npurt 8", "mpiexec", "mpiexec over mpi", "torchrun"])
+def test_the_send_recv_example_under_every_launcher(launcher):
+    ranks, transport = 8 if "8" in launcher else 2, "mpi" if "over" in launcher else ""
+    if launcher == "torchrun":
+        need_module("torch")
+        command = (*TORCHRUN, f"--master-port={free_port()}")
+    else:
+        command = mpiexec(ranks) if "mpiexec" in launcher else (*NPURT, "run", "-n", ranks)
+    output = run(*command, EXAMPLE, NPURT_CPU_TRANSPORT=transport, PYTHONUNBUFFERED="").stdout
+    assert "3 7 11 15 19\n" in output and output.count("total time") == ranks
+
+
+def test_without_a_launcher_there_is_one_rank(script):
+    assert run_cleanly(PYTHON, script(TWICE)) == "0 on 0: 1.0\n"
+
+
+def test_from_env_can_be_called_again_under_npurt_run_and_mpiexec(script):
+    for command in ((*NPURT, "run", "-n", 2), mpiexec(2)):
+        assert sorted(run_cleanly(*command, script(TWICE)).splitlines()) == ["0 on 0: 3.0", "1 on 1: 3.0"]
+
+
+def test_torchruns_stale_keys_do_not_mislead_a_restart(script):
+    need_module("torch")
+    program = script(TWICE + '    sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and comm.rank)')
+    assert run(*TORCHRUN, f"--master-port={free_port()}", "--max-restarts=1", program).stdout.count("1 on 1: 3.0") == 2
+
+
+@pytest.mark.parametrize(
+    ("rank", "variables"),
+    [
+        ("RANK", {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}),
+        ("SLURM_PROCID", {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "localhost"}),
+    ],
+)
+def test_plain_variables_and_srun_despite_stray_connections(script, rank, variables):
+    port, program = free_port(), script(TWICE)
+    with (
+        started(PYTHON, program, **{rank: 0}, **variables, MASTER_PORT=port) as first,
+        contextlib.ExitStack() as strays,
+    ):
+        for data in (b"", b"GET / HTTP/1.0\r\n\r\n", b"np"):
+            while (stray := strays.enter_context(socket.socket())).connect_ex(("127.0.0.1", port)):
+                stray.close()
+                with pytest.raises(Exception, match="timed out"):
+                    first.wait(0.05)
+            stray.sendall(data)
+        assert run_cleanly(PYTHON, program, **{rank: 1}, **variables, MASTER_PORT=port) == "1 on 1: 3.0\n"
+        assert first.communicate() == ("0 on 0: 3.0\n", "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", (0, 1, 0, False)),
+        ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),1", (3, 7, 1, True)),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", (5, 8, 1, True)),
+        ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1 LOCAL_RANK=7", (1, 2, 1, False)),
+    ],
+)
+def test_all_values_come_from_the_innermost_launcher(monkeypatch, variables, expected):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    assert find_launch()[1:] == expected
+    assert _first_host("rack[2,4]-node[07-09,12],other") == "rack2-node07"
+
+
+@pytest.mark.parametrize(
+    ("variables", "text"),
+    [("RANK=1", "WORLD_SIZE"), ("RANK=2 WORLD_SIZE=2", "RANK='2'"), ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR")],
+)
+def test_incomplete_variables_are_explained(npurt_runtime, monkeypatch, variables, text):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    with pytest.raises(npurt.ConfigError, match=text):
+        npurt.Communicator.from_env()
+
+
+def test_hosts_without_mpiexec_are_told_what_to_do(script):
+    variables = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+    with started(PYTHON, program := script(TWICE), RANK=0, **variables) as first:
+        assert_names(run(PYTHON, program, status=1, RANK=1, **variables).stderr, "CommError", "mpiexec")
+        assert_names(first.communicate()[1], "CommError", "mpiexec")
+
+
+def test_f21_npurt_run_prints_the_cause_first(script):
+    program = script("""
+        with npurt.Communicator.from_env() as comm:
+            if comm.rank == 1:
+                raise KeyError("mine")
+            comm.all_gather(comm.device.zeros(1)).numpy()
+    """)
+    cause, _, consequence = run(*NPURT, "run", "-n", 2, program, status=1).stderr.partition("KeyError: 'mine'")
+    assert_names(cause, "rank 1 failed", "line 4")
+    assert "runpy" not in cause and "PeerError" not in cause
+    assert_names(consequence, "PeerError: all_gather", "rank 1 raised KeyError")
+
+
+def test_f23_a_send_outlives_its_program(script):
+    program = script("""
+        comm, done = npurt.Communicator.from_env(), npurt.Communicator.from_env()
+        if comm.rank == 0:
+            comm.isend(comm.device.full(10_000, 7), 1)
+        else:
+            try:
+                done.barrier()  # fails once rank 0 has reached its exit
+            except npurt.PeerError:
+                print(comm.recv(comm.device.empty(10_000), 0).numpy()[-1])
+    """)
+    assert run_cleanly(*NPURT, "run", "-n", 2, program) == "7.0\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "text"),
+    [
+        ("npurt.kernel(lambda x: 1 / 0)(npurt.Device(0).zeros(1))", 1, "nobody waited"),
+        ("os.environ['RANK'] == '1' or npurt.Communicator.from_env()", 1, "rank 1 has ended"),
+        ("sys.exit(7) if os.environ['RANK'] == '1' else time.sleep(600)", 7, "stopped rank 0"),
+        ("os.kill(os.getpid(), 9)", 137, "killed by signal 9"),
+    ],
+)
+def test_npurt_run_fails_with_its_ranks(script, body, status, text):
+    assert_names(run(*NPURT, "run", "-n", 2, script(f"\n{body}"), status=status).stderr, text)
+
+
+def test_npurt_run_runs_a_script_as_python_does(script, tmp_path):
+    script("", "neighbour.py")
+    program = script("\nimport neighbour; print(__name__, sys.argv[1:])")
+    assert run_cleanly(*NPURT, "run", program, "-n", "a b") == "__main__ ['-n', 'a b']\n"
+    assert run_cleanly(*NPURT, "run", "-m", "program", cwd=tmp_path) == "__main__ []\n"
+    assert_names(run(*NPURT, "run", "-n", 9, program, status=1).stderr, "NPURT_CPU_DEVICES")
+    assert_names(run(*NPURT, "run", "absent.py", status=1).stderr, "absent.py")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_f22_no_rank_outlives_npurt_run(script, number):
+    program = script("""
+        print(os.getpid())
+        npurt.Communicator.from_env() if os.environ["RANK"] == "0" else time.sleep(600)
+    """)
+    with started(*NPURT, "run", "-n", 2, program) as launcher:
+        pids = [int(launcher.stdout.readline()) for _ in range(2)]
+        launcher.send_signal(number)
+        assert launcher.wait() in (128 + number, -signal.SIGKILL)
+    for pid in pids:
+        wait_for_exit(pid)
+
+
+def test_f22_ctrl_c_ends_a_join(script):
+    program = script("""
+        info = npurt.RootInfo.create()
+        print("joining")
+        npurt.Communicator(info, rank=0, size=2, device=0)
+    """)
+    with started(PYTHON, program) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.communicate()[1].endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("comm.all_reduce(comm.device.zeros(8 + comm.rank)).numpy()", "MismatchError"),
+        ("comm.recv(comm.device.empty(1), 1 - comm.rank).numpy()", "timed out after 2 s"),
+        ("comm.abort() if comm.rank else comm.barrier()", "rank 1 called abort()"),
+        ("comm.rank or comm.barrier()", "rank 1 closed"),
+    ],
+)
+def test_faults_over_mpi(script, body, text):
+    program = script(f"""
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        info = MPI.COMM_WORLD.bcast(npurt.RootInfo.create() if MPI.COMM_WORLD.rank == 1 else None, root=1)
+        rank = MPI.COMM_WORLD.rank
+        with npurt.Communicator(info, rank=rank, size=2, device=rank, timeout=2) as comm:
+            {body}
+    """)
+    result = run(*mpiexec(2), program, status=None, NPURT_CPU_TRANSPORT="mpi")
+    assert result.returncode and text in result.stderr

@@ -1,0 +1,102 @@
+import multiprocessing
+import signal
+import sys
+import threading
+import traceback
+
+import pytest
+
+import npurt
+from support import PYTHON, assert_names, here, run, run_cleanly, started, wait_for_exit
+
+
+class Odd(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def test_results_come_in_rank_order(spawn):
+    assert spawn(lambda comm, a, b: (comm.rank, comm.size, comm.device.index, a + b), 3, 1, 2) == [
+        (rank, 3, rank, 3) for rank in range(3)
+    ]
+
+
+def test_f21_the_first_cause_is_raised_with_its_class_and_traceback(spawn):
+    def program(comm):
+        if comm.rank == 1:
+            raise Odd(1, 2)
+        comm.all_gather(comm.device.zeros(1)).numpy()
+
+    with pytest.raises(Odd, match="1 and 2") as caught:
+        spawn(program, 3)
+    assert_names("".join(traceback.format_exception(caught.value)), f"line {here(-5).rpartition(':')[2]}, in program")
+    assert spawn(lambda comm: comm.all_reduce(comm.device.full(1, 1)).numpy().item(), 2) == [2, 2]
+
+
+def test_an_error_that_nobody_waited_for_fails_the_job(spawn):
+    with pytest.raises(npurt.KernelError, match="ZeroDivisionError"):
+        spawn(lambda comm: npurt.kernel(lambda: 1 / 0)(stream=comm.device.create_stream()), 2)
+
+
+def test_a_rank_that_exits_does_not_end_the_caller(spawn):
+    with pytest.raises(npurt.PeerError, match="rank 1 ended with SystemExit: 3"):
+        spawn(lambda comm: sys.exit(3) if comm.rank else comm.barrier(), 2)
+
+
+def test_f23_a_send_that_is_never_received_is_named(spawn):
+    with pytest.raises(npurt.PeerError, match=f"send at {here(1)}"):
+        spawn(lambda comm: comm.rank or comm.send(comm.device.zeros(1), 1), 2)
+
+
+def test_the_timeout_ends_the_job(npurt_spawn):
+    with pytest.raises(npurt.CommTimeoutError, match="rank 1 still running"):
+        npurt_spawn(lambda comm: comm.rank and threading.Event().wait(), 2, mode="process", timeout=1)
+    assert multiprocessing.active_children() == []
+
+
+def test_queues_can_be_passed_and_locks_cannot(npurt_spawn):
+    queue = multiprocessing.get_context("spawn").SimpleQueue()
+    npurt_spawn(lambda comm, queue: queue.put(comm.size), 1, args=(queue,), mode="process")
+    assert queue.get() == 1
+    queue.close()
+    with pytest.raises(TypeError, match="mode='thread'"):
+        npurt_spawn(print, 2, args=(threading.Lock(),), mode="process")
+
+
+@pytest.mark.parametrize("options", [["-"], ["-i"]])
+def test_a_function_typed_at_the_prompt_can_be_spawned(options):
+    source = "import npurt\ndef rank(comm): return comm.rank\n\nprint(npurt.spawn(rank, 2))\n"
+    assert run(PYTHON, *options, stdin=source).stdout == "[0, 1]\n"
+
+
+def test_a_missing_main_guard_is_explained(script):
+    assert_names(run(PYTHON, script("\nnpurt.spawn(print, 1)"), status=1).stderr.splitlines()[-2:], "__main__")
+
+
+def test_f26_two_jobs_at_once_do_not_meet(script):
+    program = script("""
+        def rank(comm, value):
+            return comm.all_reduce(comm.device.full(1, value)).numpy().item()
+        if __name__ == "__main__":
+            print(npurt.spawn(rank, 2, args=(int(sys.argv[1]),)))
+    """)
+    with started(PYTHON, program, 1) as first:
+        assert run_cleanly(PYTHON, program, 10) == "[20.0, 20.0]\n"
+        assert first.communicate() == ("[2.0, 2.0]\n", "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_f22_no_rank_outlives_its_parent(script, number):
+    program = script("""
+        def rank(comm):
+            print(os.getpid())
+            comm.barrier() if comm.rank else threading.Event().wait()
+        if __name__ == "__main__":
+            npurt.spawn(rank, 2)
+    """)
+    with started(PYTHON, program) as parent:
+        pids = [int(parent.stdout.readline()) for _ in range(2)]
+        parent.send_signal(number)
+        assert parent.wait() == -number
+    for pid in pids:
+        wait_for_exit(pid)

@@ -1,0 +1,154 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import npurt
+from npurt import ops
+from npurt.testing import fresh_runtime, hold
+from support import assert_names, here
+
+
+def test_arguments_are_bound_when_queued(device):
+    @npurt.kernel(writes=["outs", "last"])
+    def spread(table, *outs, last, extra=0):
+        for out in (*outs, last):
+            out[:] = table + extra
+
+    x, table = device.zeros((3, 2), "int64"), np.array([1, 2])
+    with hold(device.default_stream):
+        spread(table, x[0], x[1], last=x[2], extra=10)
+        table[:] = 0
+    assert x.numpy().tolist() == [[11, 12]] * 3
+
+
+def test_an_array_outside_writes_is_read_only(device):
+    @npurt.kernel
+    def sneaky(x):
+        x[0] = 1
+
+    x = device.zeros(1)
+    queued = sneaky(x) or here()
+    with pytest.raises(npurt.KernelError) as caught:
+        x.numpy()
+    assert_names(caught.value, queued, here(-6), "writes=[...]")
+    assert x.numpy().tolist() == [0]
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt(), npurt.PeerError("made up")])
+def test_no_exception_ends_a_stream(stream, error):
+    @npurt.kernel
+    def throw():
+        raise error
+
+    throw(stream=stream)
+    with pytest.raises(npurt.NpurtError):
+        stream.synchronize()
+    assert stream.device.full(1, 2, stream=stream).numpy(stream=stream) == 2
+
+
+def test_a_kernel_may_not_call_npurt(stream):
+    npurt.kernel(lambda: stream.synchronize())(stream=stream)
+    with pytest.raises(npurt.KernelError, match="may not call npurt"):
+        stream.synchronize()
+
+
+def test_each_failure_is_raised_once(device, stream, other):
+    for place in (stream, other):
+        npurt.kernel(lambda name: {}[name])(place.name, stream=place)
+    for name in ("first", "second"):
+        with pytest.raises(npurt.KernelError, match=f"KeyError: '{name}'"):
+            device.synchronize()
+    device.synchronize()
+
+
+def test_query_and_close_raise_failures(stream, other):
+    for place in (stream, other):
+        npurt.kernel(lambda: 1 / 0)(stream=place)
+    with pytest.raises(npurt.KernelError):
+        while not stream.query():
+            pass
+    with pytest.raises(npurt.KernelError):
+        other.close()
+    other.close()
+    with pytest.raises(npurt.ClosedError):
+        other.record()
+
+
+def test_a_dropped_streams_failure_is_not_lost(device):
+    npurt.kernel(lambda: 1 / 0)(stream=device.create_stream())
+    with pytest.raises(npurt.KernelError):
+        device.synchronize()
+
+
+def test_fresh_runtime_raises_what_nobody_waited_for_and_closes_its_objects(device):
+    outer = device.zeros(1)
+    with pytest.raises(npurt.KernelError), fresh_runtime(cpu_devices=2):
+        inner = npurt.Device(0).zeros(1)
+        view = np.asarray(npurt.pin_memory([5]))
+        assert npurt.device_count() == 2
+        npurt.kernel(lambda x: 1 / 0)(inner)
+    with pytest.raises(npurt.ClosedError):
+        inner.numpy()
+    assert npurt.device_count() == 8 and outer.numpy() == 0 and view == 5
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "text"),
+    [
+        (lambda x: npurt.kernel(writes=["y"])(lambda x: None), ValueError, "['y']"),
+        (lambda x: npurt.kernel(lambda stream: None), ValueError, "rename"),
+        (lambda x: npurt.kernel(["x"]), TypeError, "writes="),
+        (lambda x: npurt.kernel(lambda: (yield)), TypeError, "yield"),
+        (lambda x: npurt.kernel(lambda a, b: None)(x), TypeError, "'b'"),
+        (lambda x: npurt.kernel(lambda: None)(), ValueError, "stream="),
+        (lambda x: npurt.kernel(writes="a")(lambda a, b: None)(np.zeros(2), x), TypeError, "asarray"),
+        (lambda x: ops.divide(x, 2), TypeError, "int32"),
+        (lambda x: ops.subtract(x.view("bool"), True), TypeError, "bool"),
+        (lambda x: ops.add(x, 0.5), ValueError, "0.5"),
+        (lambda x: ops.add(x, 2**31), ValueError, "2147483648"),
+        (lambda x: ops.fill(x, float("nan")), ValueError, "nan"),
+        (lambda x: ops.fill(x.view("float16"), 1e9), ValueError, "float16"),
+        (lambda x: ops.add(x, 1j), TypeError, "1j"),
+        (lambda x: ops.add(x, "1"), TypeError, "'1'"),
+        (lambda x: ops.add(x, np.ones(4, "int32")), TypeError, "asarray"),
+        (lambda x: ops.add(x, x[:2]), ValueError, "broadcast"),
+        (lambda x: ops.add(x, x.view("float32")), TypeError, "float32"),
+        (lambda x: ops.add(x[1:], 1, out=x[:3]), ValueError, "overlaps"),
+        (lambda x: x.device.default_stream.close(), ValueError, "cannot be closed"),
+        (lambda x: x.device.default_stream.wait(npurt.Device(1).default_stream), ValueError, "cross devices"),
+        (lambda x: x.device.default_stream.synchronize(-1), ValueError, "-1"),
+        (lambda x: x.device.default_stream.record().elapsed_ms(npurt.Event()), ValueError, "timing=True"),
+        (lambda x: npurt.Event(timing=True).elapsed_ms(npurt.Event()), ValueError, "never recorded"),
+        (lambda x: fresh_runtime(colour=1).__enter__(), TypeError, "cpu_memory"),
+    ],
+)
+def test_a_mistake_is_raised_before_anything_is_queued(device, mistake, kind, text):
+    x = device.zeros(4, "int32")
+    with pytest.raises(kind) as caught:
+        mistake(x)
+    assert_names(caught.value, text)
+    assert device.default_stream.query()
+
+
+def test_arithmetic_overflows_quietly_like_a_device(device):
+    x = device.asarray([60000, -1, 0], "float16")
+    assert ops.add(x, x).numpy()[0] == np.inf
+    assert str(ops.divide(x, 0).numpy().tolist()) == "[inf, -inf, nan]"
+    assert ops.cast(device.asarray([1 + 2j]), "float32").numpy().tolist() == [1]
+    assert np.signbit(ops.fill(x, -0.0).numpy()).all()
+
+
+def test_an_unrecorded_event_counts_as_reached(stream):
+    event = npurt.Event()
+    stream.wait(event)
+    event.synchronize()
+    assert event.query() and stream.query()
+
+
+def test_what_a2_lacks_warns_once(device):
+    x = device.asarray([1], "uint32")
+    with pytest.warns(npurt.PortabilityWarning, match="A2 cannot add uint32"):
+        ops.add(x, 1, out=x)
+    assert ops.add(x, 1).numpy().tolist() == [3]

@@ -1,0 +1,111 @@
+"""Import, exit, fork, signals and limits: what takes a process of its own to see."""
+
+import signal
+
+import pytest
+
+from support import PYTHON, assert_names, run, run_cleanly, started
+
+
+def test_import_does_nothing(script):
+    program = script("""
+        assert threading.active_count() == 1
+        late = {"npurt_cpu", "npurt_acl", "npurt.debug", "ml_dtypes", "cffi", "pytest", "multiprocessing"}
+        assert not late & set(sys.modules)
+    """)
+    run_cleanly(PYTHON, program, NPURT_DRIVER="nonsense", NPURT_CPU_MEMORY="nonsense")
+
+
+def test_exit_finishes_queued_work(script):
+    program = script("""
+        import atexit
+        x, gate = npurt.Device(0).zeros(1), threading.Event()
+        npurt.kernel(lambda x: gate.wait() and print("ran"))(x, stream=x.device.create_stream())
+        atexit.register(gate.set)
+    """)
+    assert run_cleanly(PYTHON, "-X", "dev", program) == "ran\n"
+
+
+def test_an_uncaught_exception_waits_for_nothing(script):
+    program = script("""
+        npurt.kernel(threading.Event().wait)(stream=npurt.Device(0).default_stream)
+        raise KeyError("mine")
+    """)
+    assert run(PYTHON, program, status=1).stderr.endswith("KeyError: 'mine'\n")
+
+
+def test_an_error_that_nobody_waited_for_is_printed(script):
+    program = script("""
+        npurt.kernel(lambda: 1 / 0)(stream=npurt.Device(0).default_stream)
+    """)
+    assert_names(run(PYTHON, program).stderr, "nobody waited", "ZeroDivisionError", "program.py:2")
+
+
+def test_ctrl_c_ends_the_wait_and_not_the_work(script):
+    program = script("""
+        stream = npurt.Device(0).default_stream
+        with npurt.testing.hold(stream):
+            x = stream.device.full(1, 5, stream=stream)
+            try:
+                print("waiting")
+                stream.synchronize()
+            except KeyboardInterrupt:
+                print("interrupted")
+        print(x.numpy())
+    """)
+    with started(PYTHON, program) as process:
+        assert process.stdout.readline() == "waiting\n"
+        process.send_signal(signal.SIGINT)
+        assert process.communicate() == ("interrupted\n[5.]\n", "")
+
+
+def test_f24_a_fork_before_any_use_is_clean(script):
+    program = script("""
+        assert npurt.device_count() == 8 and npurt.Device(0).name
+        if os.fork() == 0:
+            print(npurt.Device(0).full(1, 3).numpy())
+        else:
+            assert os.wait()[1] == 0
+    """)
+    assert run_cleanly(PYTHON, program) == "[3.]\n"
+
+
+def test_f25_a_fork_after_use_is_refused_in_the_child_only(script):
+    program = script("""
+        x = npurt.ops.fill(npurt.Device(0).empty(1 << 20), 4)
+        x.device.synchronize()
+        if os.fork() == 0:
+            for use in (x.numpy, lambda: npurt.Device(0)):
+                try:
+                    use()
+                except npurt.ClosedError as error:
+                    print(error)
+            x.free()
+            sys.exit()
+        assert os.wait()[1] == 0 and (x.numpy() == 4).all()
+    """)
+    lines = run_cleanly(PYTHON, "-W", "ignore::DeprecationWarning", program).splitlines()
+    assert len(lines) == 2 and all("fork" in line and "spawn" in line for line in lines)
+
+
+def test_a_forked_worker_finishes_its_queued_work(script):
+    program = script("""
+        import multiprocessing
+        def work():
+            npurt.kernel(lambda: 1 / 0)(stream=npurt.Device(0).default_stream)
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """)
+    assert run(PYTHON, program).stderr.count("nobody waited") == 1
+
+
+@pytest.mark.parametrize(("limit", "flag"), [("RLIMIT_AS", "-v"), ("RLIMIT_FSIZE", "-f")])
+def test_a_limit_that_refuses_the_arena_is_named(script, limit, flag):
+    program = script(f"""
+        import resource
+        resource.setrlimit(resource.{limit}, (8 << 30, 8 << 30))
+        print(npurt.Device(0).zeros(1).numpy())
+    """)
+    assert_names(run(PYTHON, program, status=1).stderr, "DriverError", f"ulimit {flag}", "NPURT_CPU_MEMORY")
+    assert run_cleanly(PYTHON, program, NPURT_CPU_MEMORY="1 gib") == "[0.]\n"

@@ -1,0 +1,76 @@
+import pickle
+
+import pytest
+
+import npurt
+from npurt import config, errors
+from npurt.testing import fresh_runtime
+from support import assert_names
+
+
+@pytest.mark.parametrize("text", ["8G", "8g", "8GiB", " 8 gb ", "8192M", "8.0Gi", "8_589_934_592", "8589934592 bytes"])
+def test_sizes_are_read_as_people_type_them(text):
+    with fresh_runtime(cpu_memory=text):
+        assert npurt.Device(0).mem_info() == (8 << 30, 8 << 30)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("30", 30), ("2.5 S", 2.5), ("500ms", 0.5), ("2min", 120), ("1e1", 10)])
+def test_durations(text, seconds):
+    assert config.parse_seconds(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "advice"),
+    [
+        ("NPURT_DRIVER", "cuda", "cpu"),
+        ("NPURT_CPU_MEMORY", "8", "8GiB"),
+        ("NPURT_CPU_MEMORY", "8,5G", "8GiB"),
+        ("NPURT_CPU_DEVICES", "0", "1 to 1024"),
+        ("NPURT_CPU_CHIP", "910b", "a2, a3, 950"),
+        ("NPURT_CHECK", "maybe", "1 or 0"),
+        ("ASCEND_RT_VISIBLE_DEVICES", "1,0", "ascending"),
+    ],
+)
+def test_a_bad_setting_is_named_at_first_use(variable, text, advice):
+    with fresh_runtime(**{variable: text}), pytest.raises(npurt.ConfigError) as caught:
+        npurt.Device(0).zeros(1)
+    assert_names(caught.value, variable, text, advice)
+
+
+def test_case_and_spaces_do_not_matter():
+    with fresh_runtime(driver=" CPU ", cpu_chip="A2", cpu_devices=" 2", check="Off", timeout=""):
+        assert (npurt.driver_name(), npurt.device_count()) == ("cpu", 2)
+        assert npurt.Device(1).name == "simulated Ascend A2"
+
+
+def test_f28_visible_devices():
+    with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES="1,2,3"):
+        assert npurt.device_count() == 3
+    with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES="1, 2,3"), pytest.warns(npurt.ConfigWarning, match="' 2'"):
+        assert npurt.device_count() == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("import no_such_module", "no_such_module"),
+        ("class Driver: seam_version = 0", "seam_version 0"),
+    ],
+)
+def test_a_driver_that_cannot_load_says_why(tmp_path, monkeypatch, source, text):
+    name = f"broken_{len(source)}"
+    (tmp_path / f"{name}.py").write_text(source)
+    (metadata := tmp_path / "broken-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[npurt.drivers]\nbroken = {name}:Driver\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with fresh_runtime(driver="broken"), pytest.raises(npurt.DriverError, match=text):
+        npurt.device_count()
+
+
+def test_errors_survive_pickling():
+    for name in errors.__all__:
+        clone = pickle.loads(pickle.dumps(getattr(npurt, name)("text")))
+        assert (type(clone).__name__, str(clone)) == (name, "text")
+    clone = pickle.loads(pickle.dumps(npurt.DriverError("text", call="aclInit", code=7)))
+    assert (clone.call, clone.code) == ("aclInit", 7)

@@ -1,0 +1,107 @@
+"""What several test files share."""
+
+import contextlib
+import importlib.util
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import npurt
+
+ROOT = Path(__file__).parent.parent
+DEADLINE = 90
+MIB = 1 << 20
+PYTHON = sys.executable
+NPURT = (PYTHON, "-m", "npurt")
+
+
+def require(is_present, reason):
+    """Skip for a user who lacks something, and fail in CI, where nothing may be skipped."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_module(name):
+    require(importlib.util.find_spec(name), f"{name} is not installed")
+
+
+def mpiexec(ranks):
+    need_module("mpi4py")
+    path = shutil.which("mpiexec", path=os.path.dirname(PYTHON))
+    require(path, "there is no mpiexec beside Python: pip install mpich")
+    return path, "-n", ranks, PYTHON
+
+
+def run(*command, status=0, cwd=None, stdin=None, **variables):
+    """Run a command to its end, and check its exit status unless that is given as `None`."""
+    result = subprocess.run(
+        [str(part) for part in command],
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+        cwd=cwd,
+        input=stdin or "",
+    )
+    assert status in (None, result.returncode), f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def run_cleanly(*command, **options):
+    result = run(*command, **options)
+    assert result.stderr == ""
+    return result.stdout
+
+
+@contextlib.contextmanager
+def started(*command, **variables):
+    """Start a command with pipes on all three sides, and see that it has ended when the block does."""
+    with subprocess.Popen(
+        [str(part) for part in command],
+        env=os.environ | {"PYTHONUNBUFFERED": "1"} | {name: str(value) for name, value in variables.items()},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_exit(pid):
+    """Block until a process that is not this one's child has ended."""
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:
+        assert select.select([handle], [], [], DEADLINE)[0], f"process {pid} is still running"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def here(offset=0):
+    """Return the caller's place as messages write it, or that of a line nearby."""
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno + offset}"
+
+
+def error_of(function, *args, **kwargs):
+    """Return what a call raises, without its traceback, so that a rank can return it."""
+    try:
+        function(*args, **kwargs)
+    except npurt.NpurtError as error:
+        return type(error)(str(error))
+    return None
+
+
+def assert_names(error, *parts):
+    missing = [part for part in parts if part not in str(error)]
+    assert not missing, f"{missing} not in: {error}"
