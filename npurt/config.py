@@ -12,12 +12,13 @@ from typing import Generic, TypeVar, overload
 
 from npurt.errors import ConfigError, ConfigWarning
 
-__all__ = ["Settings", "format_size", "parse_bool", "parse_seconds", "parse_size"]
+__all__ = ["DEFAULT_TIMEOUT", "Settings", "format_size", "parse_bool", "parse_seconds", "parse_size"]
 
 _T = TypeVar("_T")
 
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(?:i?b?)|b|bytes?)?", re.ASCII)
 _DURATION = re.compile(r"(.*?)\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?)?", re.DOTALL)
+DEFAULT_TIMEOUT = 600.0
 _MAX_DEVICES = 1024
 _JOB_START = "_NPURT_JOB_START"
 _IMPORTED_AT = time.time()
@@ -134,7 +135,7 @@ class Settings:
     driver = _Setting("NPURT_DRIVER", str.lower, "cpu")
     check = _Setting[bool | None]("NPURT_CHECK", parse_bool, None)
     trace = _Setting[str | None]("NPURT_TRACE", _path, None)
-    timeout = _Setting("NPURT_TIMEOUT", parse_seconds, 600.0)
+    timeout = _Setting("NPURT_TIMEOUT", parse_seconds, DEFAULT_TIMEOUT)
     alloc_conf = _Setting[str | None]("NPURT_ALLOC_CONF", str, None)
     cpu_devices = _Setting("NPURT_CPU_DEVICES", _device_count, 8)
     cpu_memory = _Setting("NPURT_CPU_MEMORY", _device_memory, 32 << 30)

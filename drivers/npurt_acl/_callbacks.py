@@ -1,0 +1,87 @@
+"""Host functions in stream order.
+
+`aclrtLaunchHostFunc` has one thread for a whole device, on which a slow function would stall other streams'.
+So each stream that needs one gets a thread of its own, through the older `aclrtLaunchCallback`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from npurt.driver import FailureHandler, Label
+from npurt.errors import DriverError
+from npurt_acl._device import AclDevice
+
+_IDLE_MS = 100
+
+
+class CallbackThread:
+    """Its methods need the device to be current."""
+
+    def __init__(self, device: AclDevice, stream: Any, name: str, on_failure: FailureHandler) -> None:
+        self.error: DriverError | None = None
+        """Why the thread could not fetch work, for the next wait to raise."""
+        self._device = device
+        self._stream = stream
+        self._on_failure = on_failure
+        self._keys = itertools.count(1)
+        self._pending: dict[int, tuple[Callable[[], object], Label]] = {}
+        self._entry = device.acl.ffi.callback("void(void *)", self._run)
+        self._is_subscribed = threading.Event()
+        self._is_stopped = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name=f"npurt {name} (device {device.index})", daemon=True)
+        self._thread.start()
+        try:
+            device.acl.call("aclrtSubscribeReport", self._thread.ident, stream)
+        except BaseException:
+            self._is_stopped.set()
+            raise
+        finally:
+            self._is_subscribed.set()
+
+    def launch(self, function: Callable[[], object], label: Label) -> None:
+        acl, key = self._device.acl, next(self._keys)
+        self._pending[key] = (function, label)
+        try:
+            acl.call("aclrtLaunchCallback", self._entry, acl.pointer(key), acl.c.ACL_CALLBACK_BLOCK, self._stream)
+        except DriverError:
+            del self._pending[key]
+            raise
+
+    def forget_pending(self) -> None:
+        self._pending.clear()
+
+    def stop(self, *, is_idle: bool) -> None:
+        acl = self._device.acl
+        try:
+            if is_idle and not acl.is_gone:
+                self.launch(self._is_stopped.set, Label("close", ("", 0, "")))
+                self._thread.join(10)
+        finally:
+            self._is_stopped.set()
+            self.forget_pending()
+            self._thread.join(2 * _IDLE_MS / 1000)
+            acl.call("aclrtUnSubscribeReport", self._thread.ident, self._stream)
+
+    def _serve(self) -> None:
+        acl = self._device.acl
+        self._is_subscribed.wait()
+        while not self._is_stopped.is_set() and not acl.is_gone:
+            try:
+                with acl.on(self._device.index):
+                    while not self._is_stopped.is_set() and not acl.is_gone:
+                        acl.call("aclrtProcessReport", _IDLE_MS, tolerate=(acl.c.ACL_ERROR_RT_REPORT_TIMEOUT,))
+            except DriverError as error:
+                self.error = error
+                self._is_stopped.wait(_IDLE_MS / 1000)
+
+    def _run(self, argument: Any) -> None:
+        task = self._pending.pop(self._device.acl.address(argument), None)
+        if task is not None:
+            try:
+                task[0]()
+            except BaseException as error:
+                self._on_failure(task[1], error)

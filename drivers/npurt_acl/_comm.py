@@ -1,0 +1,160 @@
+"""HCCL communicators, with the interruptible calls, timeout and abort that HCCL itself lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+from npurt.driver import Collective, DriverComm, Label, Membership, Transfer
+from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError, PeerError
+from npurt_acl._collectives import Call, plan_collective, plan_transfers
+from npurt_acl._comm_config import build_config
+from npurt_acl._device import AclDevice
+from npurt_acl._stream import AclEvent, AclStream
+
+
+class _Operation(NamedTuple):
+    stream: AclStream
+    label: Label
+    start: AclEvent
+    end: AclEvent
+    arguments: object
+    """HCCL may read count arrays until the task runs."""
+
+
+class AclComm(DriverComm):
+    def __init__(self, device: AclDevice, root_info: bytes, member: Membership, label: Label) -> None:
+        self._device = device
+        self._acl = acl = device.acl
+        self._member = member
+        self._lock = threading.RLock()
+        self._operations: deque[_Operation] = deque()
+        self._running_since: float | None = None
+        self._linked: set[object] = set()
+
+        info, handle = acl.ffi.new("HcclRootInfo *"), acl.ffi.new("HcclComm *")
+        if len(root_info) != acl.ffi.sizeof("HcclRootInfo"):
+            raise ValueError("these bytes are not a root info of the acl driver")
+        acl.ffi.memmove(info, root_info, len(root_info))
+        config = build_config(acl, member)
+
+        def join() -> None:
+            if config is None:
+                acl.call("HcclCommInitRootInfo", member.size, info, member.rank, handle)
+            else:
+                typed = acl.ffi.cast("HcclCommConfig *", config)
+                acl.call("HcclCommInitRootInfoConfig", member.size, info, member.rank, typed, handle)
+
+        self._run_aside(join, label)
+        self._handle = handle[0]
+        device.watchdogs.append(self._watch)
+
+    def collective(self, stream: AclStream, work: Collective, label: Label) -> None:
+        self._queue(stream, plan_collective(stream, work, self._member, label), (work.kind, work.root), label)
+
+    def transfer(self, stream: AclStream, transfers: Sequence[Transfer], label: Label) -> None:
+        self._queue(stream, plan_transfers(stream, transfers), frozenset(item[:2] for item in transfers), label)
+
+    def _queue(self, stream: AclStream, call: Call | None, links: object, label: Label) -> None:
+        if self.error is not None:
+            raise self.error
+        if call is None:
+            return
+        name, arguments = call
+        self._watch(may_fail=False)
+        start = stream.record(False)
+
+        def queue() -> None:
+            with stream.current():
+                self._acl.call(name, *arguments, self._handle, stream.handle)
+
+        try:
+            if links in self._linked:
+                with self._device.hccl_lock:
+                    queue()
+            else:  # HCCL connects at the first operation that needs a link, and blocks until the peers do
+                self._run_aside(queue, label)
+                self._linked.add(links)
+            with self._lock:
+                self._operations.append(_Operation(stream, label, start, stream.record(False), arguments))
+        except BaseException as error:
+            reason = f"rank {self._member.rank} could not queue {label}: {error!r}"
+            self._fail(error if isinstance(error, CommError) else AbortedError(reason))
+            raise
+
+    def _run_aside(self, function: Callable[[], None], label: Label) -> None:
+        """Make a call that blocks on peers from another thread, so that Ctrl-C and the timeout end the wait."""
+        outcome: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                with self._acl.on(self._device.index):
+                    function()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with self._device.hccl_lock:
+            threading.Thread(target=run, name=f"npurt {label.name}", daemon=True).start()
+            deadline = time.monotonic() + self._member.timeout
+            try:
+                while not wait([outcome], 0.05).done:
+                    if self.error is not None:
+                        raise self.error
+                    if time.monotonic() > deadline:
+                        raise self._timed_out(label)
+            except BaseException:
+                self._acl.is_in_use = True
+                raise
+        outcome.result()
+
+    def _timed_out(self, label: Label) -> CommTimeoutError:
+        return CommTimeoutError(
+            f"{label} on rank {self._member.rank} timed out after {self._member.timeout:g} s. HCCL does not say which "
+            "peer is late or dead; run the program with NPURT_DRIVER=cpu to find a mismatch or a deadlock"
+        )
+
+    def _watch(self, *, may_fail: bool = True) -> None:
+        """Forget finished operations, and fail the running one if it is overdue or HCCL reports an error."""
+        with self._lock:
+            while self._operations and self._operations[0].end.query():
+                self._operations.popleft()
+                self._running_since = None
+            if not (may_fail and self._operations and self._operations[0].start.query()):
+                return
+            label, result = self._operations[0].label, self._acl.ffi.new("int32_t *", 0)
+            self._running_since = self._running_since or time.monotonic()
+            if self._acl.has("HcclGetCommAsyncError"):
+                with self._acl.on(self._device.index):
+                    self._acl.call("HcclGetCommAsyncError", self._handle, result)
+            if result[0]:
+                cause = self._acl.error("HcclGetCommAsyncError", result[0])
+                self._fail(PeerError(f"{label} on rank {self._member.rank} cannot finish: {cause}"))
+            elif time.monotonic() - self._running_since > self._member.timeout:
+                self._fail(self._timed_out(label))
+
+    def _fail(self, error: CommError) -> None:
+        with self._lock:
+            self.error = self.error or error
+            while self._operations:
+                operation = self._operations.popleft()
+                if not operation.end.query():
+                    operation.stream.abort(operation.label, self.error)
+
+    def abort(self, reason: str) -> None:
+        with contextlib.suppress(DriverError):  # whatever made the program abort is the error to see
+            self._fail(AbortedError(f"the communicator was aborted: rank {self._member.rank} {reason}"))
+
+    def close(self) -> None:
+        acl = self._acl
+        self._device.watchdogs.remove(self._watch)
+        with self._lock:
+            self._operations.clear()
+        with acl.on(self._device.index):
+            # Only a call that was given up on can still be using it, and then HCCL will not let go.
+            acl.call("HcclCommDestroy", self._handle, tolerate=(acl.c.HCCL_E_AGAIN,) if self.error else ())

@@ -1,0 +1,40 @@
+"""`HcclCommConfig`, built by hand since its initialiser is inline C."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import Any
+
+from npurt.config import DEFAULT_TIMEOUT
+from npurt.driver import Membership
+from npurt_acl._session import Session
+
+_UNSET = 0xFFFFFFFF  # zero would be a value, and not "follow the environment"
+_ALLOCATION = 4096  # Ascend 950 reads fields beyond the declared size
+_BASIC, _WITH_TIMEOUT = (300, 5), (2104, 8)  # size and version
+_TIMEOUT_FEATURE = 8
+
+
+def build_config(acl: Session, member: Membership) -> Any | None:
+    """Return a buffer that holds the config, or `None` if there is no option to pass."""
+    has_timeout = (
+        member.timeout != DEFAULT_TIMEOUT
+        and acl.has("HcclGetCommConfigCapability")
+        and acl.function("HcclGetCommConfigCapability")() > _TIMEOUT_FEATURE
+    )
+    if not (has_timeout or member.buffer_size_mb or member.name):
+        return None
+    buffer = acl.ffi.new("char[]", _ALLOCATION)
+    size, version = _WITH_TIMEOUT if has_timeout else _BASIC
+    struct.pack_into("=QII", acl.ffi.buffer(buffer), 0, size, acl.c.HCCL_COMM_CONFIG_MAGIC_WORD, version)
+    config = acl.ffi.cast("HcclCommConfig *", buffer)
+    config.hcclBufferSize = member.buffer_size_mb or _UNSET
+    config.hcclCommName = (member.name or "").encode()
+    config.hcclDeterministic = config.hcclRdmaTrafficClass = config.hcclRdmaServiceLevel = _UNSET
+    config.hcclQos = config.hcclChannelSqDepth = _UNSET
+    config.hcclSymWinMaxMemSizePerRank = 16
+    config.hcclExecTimeOut = -1
+    if has_timeout:
+        config.hcclExecTimeOut = math.ceil(member.timeout) if member.timeout < 2**31 - 1 else 0  # 0 is never
+    return buffer

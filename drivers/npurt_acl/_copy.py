@@ -1,0 +1,47 @@
+"""Asynchronous copies at any alignment. ACL's own need both addresses on a 64-byte boundary."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import partial
+from typing import TYPE_CHECKING
+
+from npurt.driver import CopyKind, Label
+from npurt_acl import _operators
+from npurt_acl._session import Session
+
+if TYPE_CHECKING:
+    from npurt_acl._stream import AclStream
+
+_ALIGNMENT = 64
+_BOUNCE_BYTES = 4 << 20
+
+
+def kind_code(acl: Session, kind: CopyKind) -> int:
+    return int(getattr(acl.c, f"ACL_MEMCPY_{kind.name}"))
+
+
+def queue_copy(stream: AclStream, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
+    acl = stream.acl
+    if target % _ALIGNMENT == source % _ALIGNMENT == 0:
+        arguments = (acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
+        acl.call("aclrtMemcpyAsync", *arguments, stream.handle)
+        return
+    if kind is CopyKind.DEVICE_TO_DEVICE:
+        _operators.queue_byte_copy(stream, target, source, nbytes)
+        return
+
+    def shift(place: str, target: int, source: int, nbytes: int) -> None:
+        if target != source and place == "host":
+            stream.call(partial(ctypes.memmove, target, source, nbytes), label)
+        elif target != source:
+            _operators.queue_byte_copy(stream, target, source, nbytes)
+
+    near, far = ("host", "device") if kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
+    for offset in range(0, nbytes, _BOUNCE_BYTES):
+        size = min(nbytes - offset, _BOUNCE_BYTES)
+        departure = stream.scratch(near, size) if source % _ALIGNMENT else source + offset
+        arrival = stream.scratch(far, size) if target % _ALIGNMENT else target + offset
+        shift(near, departure, source + offset, size)
+        queue_copy(stream, arrival, departure, size, kind, label)
+        shift(far, target + offset, arrival, size)

@@ -1,0 +1,72 @@
+"""What the streams, events and communicators of one device share."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from npurt.errors import DriverError
+from npurt_acl._session import Session
+
+_SLICE_MS = 50
+_SPARE_EVENTS = 64
+
+
+class AclDevice:
+    def __init__(self, acl: Session, index: int) -> None:
+        self.acl = acl
+        self.index = index
+        self.hccl_lock = threading.Lock()
+        """A device must not be in two HCCL calls at once."""
+        self.watchdogs: list[Callable[[], None]] = []
+        """Run between the slices of every wait. Communicators enforce their timeouts with them."""
+        self.dropped_events: dict[bool, deque[Any]] = {False: deque(), True: deque()}
+        """By whether they have timing. Finalizers only add here; an event can be recorded again at any time."""
+        self._events: set[Any] = set()
+
+    def take_event(self, timing: bool) -> Any:
+        """Return an event to record. The device must be current."""
+        acl, spares = self.acl, self.dropped_events[timing]
+        try:
+            while len(spares) > _SPARE_EVENTS:
+                self._destroy_event(spares.popleft())
+            return spares.popleft()
+        except IndexError:
+            event = acl.get(
+                "aclrtCreateEventExWithFlag", "aclrtEvent", acl.c.ACL_EVENT_SYNC | acl.c.ACL_EVENT_TIME_LINE * timing
+            )
+            self._events.add(event)
+            return event
+
+    def _destroy_event(self, event: Any) -> None:
+        self._events.remove(event)
+        self.acl.call("aclrtDestroyEvent", event)
+
+    def wait_in_slices(self, attempt: Callable[[int], bool], timeout: float | None) -> bool:
+        """Repeat `attempt(milliseconds)` until it succeeds. An endless wait in C would also block Ctrl-C."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            remaining_ms = (deadline - time.monotonic()) * 1000
+            try:
+                if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # to ACL, 0 is an error and no poll
+                    return True
+            except DriverError:
+                self.run_watchdogs()  # if HCCL's own timeout has struck, the communicator is finished too
+                raise
+            self.run_watchdogs()
+            if time.monotonic() >= deadline:
+                return False
+
+    def run_watchdogs(self) -> None:
+        for watchdog in list(self.watchdogs):
+            watchdog()
+
+    def close(self) -> None:
+        if self._events:
+            with self.acl.on(self.index):
+                for event in list(self._events):
+                    self._destroy_event(event)

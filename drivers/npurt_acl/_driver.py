@@ -1,0 +1,123 @@
+"""The driver itself."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from npurt.config import Settings
+from npurt.driver import (
+    CHIPS,
+    SEAM_VERSION,
+    Capability,
+    CopyKind,
+    DeviceInfo,
+    Driver,
+    FailureHandler,
+    Label,
+    Membership,
+)
+from npurt.errors import DriverError
+from npurt_acl import _memory
+from npurt_acl._comm import AclComm
+from npurt_acl._copy import kind_code
+from npurt_acl._device import AclDevice
+from npurt_acl._session import open_session
+from npurt_acl._stream import AclStream
+
+_CHIP_PATTERNS = {
+    "a2": r"Ascend910B\d.*",
+    "a3": r"Ascend910_93.*",
+    "950": r"Ascend950.*",
+    "910": r"Ascend910[A-Za-z]*",
+    "310p": r"Ascend310P.*",
+}
+
+
+class AclDriver(Driver):
+    seam_version = SEAM_VERSION
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._acl = acl = open_session(settings.acl_library_path)
+        try:
+            self._count = acl.device_count()
+            if not self._count:
+                visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+                raise DriverError(
+                    f"{acl.paths['runtime']} sees no NPU; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES "
+                    f"({'unset' if visible is None else repr(visible)}), whose numbers must ascend, without spaces"
+                )
+        except BaseException:
+            acl.leave()
+            raise
+        capabilities = {Capability.EVENT_TIMING, Capability.COMMUNICATION}
+        if all(map(acl.has, _memory.VIRTUAL_MEMORY_CALLS)):
+            capabilities.add(Capability.VIRTUAL_MEMORY)
+        self.capabilities = frozenset(capabilities)
+        self._devices: dict[int, AclDevice] = {}
+        self._streams: set[AclStream] = set()
+        self._homes: dict[int, int] = {}
+        """By address: the device that was current when the memory was allocated."""
+
+    def _device(self, index: int | None) -> AclDevice:
+        """For `None`, return a device that is in use already: even host calls need a context."""
+        index = next(iter(self._devices), 0) if index is None else index
+        return self._devices.setdefault(index, AclDevice(self._acl, index))
+
+    def device_count(self) -> int:
+        return self._count
+
+    def device_info(self, device: int) -> DeviceInfo:
+        acl = self._acl
+        with acl.on(self._device(device).index):
+            text = acl.function("aclrtGetSocName")()
+        name = acl.ffi.string(text).decode(errors="replace") if text else "unknown Ascend chip"
+        chip = next((key for key, pattern in _CHIP_PATTERNS.items() if re.fullmatch(pattern, name)), "")
+        is_unpadded = chip == "950" and acl.has("aclrtMemsetD32Async")
+        return DeviceInfo(name, CHIPS.get(chip), block_padding=0 if is_unpadded else 32)
+
+    def mem_info(self, device: int) -> tuple[int, int]:
+        acl = self._acl
+        free, total = acl.ffi.new("size_t *"), acl.ffi.new("size_t *")
+        with acl.on(device):
+            acl.call("aclrtGetMemInfo", acl.c.ACL_HBM_MEM, free, total)
+        return free[0], total[0]
+
+    def allocate(self, device: int | None, nbytes: int) -> int:
+        home = self._device(device).index
+        address = _memory.allocate(self._acl, home, nbytes, pinned=device is None)
+        self._homes[address] = home
+        return address
+
+    def free(self, device: int | None, address: int) -> None:
+        _memory.free(self._acl, self._homes.pop(address), address, pinned=device is None)
+
+    def virtual_memory(self, device: int | None) -> _memory.AclVirtualMemory:
+        return _memory.AclVirtualMemory(self._acl, self._device(device).index)
+
+    def copy_now(self, device: int, target: int, source: int, nbytes: int, kind: CopyKind) -> None:
+        acl = self._acl
+        with acl.on(device):
+            acl.call("aclrtMemcpy", acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
+
+    def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> AclStream:
+        return AclStream(self._device(device), name, on_failure, self._streams)
+
+    def create_root_info(self, spans_hosts: bool) -> bytes:
+        acl = self._acl
+        info = acl.ffi.new("HcclRootInfo *")
+        with acl.on(self._device(None).index):
+            acl.call("HcclGetRootInfo", info)
+        return bytes(acl.ffi.buffer(info))
+
+    def join(self, root_info: bytes, member: Membership, label: Label) -> AclComm:
+        return AclComm(self._device(member.device), root_info, member, label)
+
+    def close(self) -> None:
+        try:
+            for device in self._devices.values():
+                device.close()
+        finally:
+            self._acl.is_in_use |= bool(self._homes or self._streams)
+            self._acl.leave()

@@ -1,0 +1,95 @@
+"""Element-wise work through aclnn. The stream's device must be current."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npurt.driver import Elementwise, address_of
+from npurt.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from npurt_acl._stream import AclStream
+
+_OPERATORS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
+_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
+_TENSOR_ALIGNMENT = 32
+_BYTE = np.dtype(np.uint8)
+
+
+class _Launch:
+    """One operator call. Its descriptors are kept until the task has run."""
+
+    def __init__(self, stream: AclStream) -> None:
+        self._stream = stream
+        self._acl = stream.acl
+        self._descriptors: list[tuple[str, Any]] = []
+
+    def __enter__(self) -> _Launch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for destructor, descriptor in self._descriptors:
+            self._stream.afterwards(partial(self._acl.call, destructor, descriptor))
+
+    def type_code(self, dtype: np.dtype[Any]) -> int:
+        code = getattr(self._acl.c, f"ACL_{_TYPE_NAMES.get(dtype.name, dtype.name.upper())}", None)
+        if code is None:
+            raise UnsupportedError(f"Ascend has no {dtype}; use float64 or complex128")
+        return int(code)
+
+    def tensor(self, address: int, size: int, dtype: np.dtype[Any]) -> Any:
+        acl, skew = self._acl, address % _TENSOR_ALIGNMENT
+        offset = skew // dtype.itemsize  # the pointer must be aligned, so a view's start goes here
+        base, layout = acl.pointer(address - skew), acl.c.ACL_FORMAT_ND
+        return self._create("Tensor", [size], 1, self.type_code(dtype), [1], offset, layout, [offset + size], 1, base)
+
+    def scalar(self, value: complex) -> Any:
+        wide = np.array(value)  # bool, int64, float64 or complex128, as PyTorch passes them
+        return self._create("Scalar", self._acl.pointer(address_of(wide)), self.type_code(wide.dtype))
+
+    def _create(self, kind: str, *arguments: Any) -> Any:
+        descriptor = self._acl.function(f"aclCreate{kind}")(*arguments)
+        if not descriptor:
+            raise self._acl.error(f"aclCreate{kind}", None)
+        self._descriptors.append((f"aclDestroy{kind}", descriptor))
+        return descriptor
+
+    def run(self, operator: str, *arguments: Any) -> None:
+        acl = self._acl
+        nbytes, plan = acl.ffi.new("uint64_t *"), acl.ffi.new("void **")
+        acl.call(f"aclnn{operator}GetWorkspaceSize", *arguments, nbytes, plan)
+        workspace = self._stream.scratch("workspace", nbytes[0]) if nbytes[0] else 0
+        acl.call(f"aclnn{operator}", acl.pointer(workspace), nbytes[0], plan[0], self._stream.handle)
+
+
+def queue_byte_copy(stream: AclStream, target: int, source: int, nbytes: int) -> None:
+    with _Launch(stream) as launch:
+        launch.run("InplaceCopy", launch.tensor(target, nbytes, _BYTE), launch.tensor(source, nbytes, _BYTE))
+
+
+def queue_elementwise(stream: AclStream, work: Elementwise) -> None:
+    if work.out == work.b != work.a:  # aclnn works in place only on its first input
+        nbytes = work.size * work.dtype.itemsize
+        work = work._replace(b=stream.scratch("input", nbytes))
+        queue_byte_copy(stream, work.b, work.out, nbytes)
+    with _Launch(stream) as launch:
+        if work.op == "fill":
+            assert work.scalar is not None
+            is_missing = work.dtype.kind == "u" and work.dtype != _BYTE  # so fill the same bits as signed
+            value = work.scalar.view(f"i{work.dtype.itemsize}") if is_missing else work.scalar
+            launch.run(
+                "InplaceFillScalar", launch.tensor(work.out, work.size, value.dtype), launch.scalar(value.item())
+            )
+            return
+        a = launch.tensor(work.a, work.size, work.dtype)
+        out = [] if work.out == work.a else [launch.tensor(work.out, work.size, work.out_dtype)]
+        if work.op == "cast":
+            launch.run("Cast", a, launch.type_code(work.out_dtype), *out)
+            return
+        b = launch.tensor(work.b, work.size, work.dtype) if work.scalar is None else launch.scalar(work.scalar.item())
+        alpha = [launch.scalar(1)] if work.op in ("add", "subtract") else []
+        operator = "Inplace" * (not out) + _OPERATORS[work.op] + "s" * (work.scalar is not None)
+        launch.run(operator, a, b, *alpha, *out)

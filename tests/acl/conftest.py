@@ -1,0 +1,41 @@
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import need_module, require, run
+
+SOURCES = Path(__file__).parent / "standin"
+RUNTIME = "core streams memory"
+LAYOUTS = {  # each library's sources, in link order
+    81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": "communicators collectives"},
+    85: {
+        "acl_rt": RUNTIME,
+        "nnopbase": "tensors",
+        "opapi_math": "operators",
+        "hcomm": "communicators",
+        "hccl": "collectives",
+    },
+}
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """Build the stand-in as one release of CANN, and return the variables that select it."""
+    need_module("cffi")
+    require(shutil.which("cc"), "there is no C compiler for the stand-in of CANN")
+
+    @functools.cache
+    def build(release):
+        folder, links = tmp_path_factory.mktemp(f"cann{release}"), []
+        for name, sources in LAYOUTS[release].items():
+            files = [SOURCES / f"{source}.c" for source in sources.split()]
+            flags = f"-shared -fPIC -O1 -Wall -Werror -pthread -DRELEASE={release} -Wl,-soname,lib{name}.so".split()
+            run(
+                "cc", *flags, *files, "-o", folder / f"lib{name}.so", f"-L{folder}", "-Wl,-rpath,$ORIGIN", *links, "-lm"
+            )
+            links.append(f"-l{name}")
+        return {"NPURT_DRIVER": "acl", "NPURT_ACL_LIBRARY_PATH": folder}
+
+    return build

@@ -1,0 +1,140 @@
+/* Device, pinned and virtual memory, and copies. Frees do not wait, and a task that finds its memory gone fails. */
+#include "standin.h"
+#include <sys/mman.h>
+
+#define CAPACITY ((size_t)1 << 30)
+#define GRANULE ((size_t)2 << 20)
+static size_t used[DEVICES];
+
+typedef struct { int handle_type, allocation_type, attribute; uint32_t id; int location_type; uint64_t zero; } Properties;
+
+static char *pages(size_t nbytes, uintptr_t tag) {
+    void *memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return (char *)((uintptr_t)memory | tag);
+}
+
+bool is_device_range(const void *address, size_t nbytes) {
+    for (const char *start = address, *end = start + (nbytes ?: 1); start < end;) {
+        Handle *handle = find(DEVICE_MEMORY, start) ?: find(MAPPING, start);
+        if (!handle || handle->device != current_device) return false;
+        start = (char *)handle->address + handle->nbytes;
+    }
+    return true;
+}
+
+static bool is_pinned(const void *address, size_t nbytes) {
+    return find(PINNED, address) && find(PINNED, address) == find(PINNED, (const char *)address + nbytes - 1);
+}
+
+static int release(enum Kind kind, void *address) {
+    Handle *handle = find(kind, address);
+    REQUIRE(handle && handle->address == address, BAD_ARGUMENT);
+    if (kind == DEVICE_MEMORY) used[handle->device] -= handle->nbytes;
+    munmap(REAL(address), handle->nbytes);
+    return !untrack(kind, address);
+}
+
+int aclrtGetMemInfo(int attribute, size_t *free, size_t *total) {
+    ENTER(true, status);
+    REQUIRE(attribute == 1, BAD_ARGUMENT);
+    return *free = (*total = CAPACITY) - used[current_device], 0;
+}
+
+int aclrtMalloc(void **result, size_t nbytes, int policy) {
+    ENTER(true, status);
+    REQUIRE(nbytes && policy >= 0 && policy <= 7, 100000);
+    if (nbytes + 32 > CAPACITY - used[current_device]) return 207001;
+    used[current_device] += nbytes;
+    *result = track(DEVICE_MEMORY, pages(nbytes, TAG), nbytes);
+    return memset(REAL(*result), 0xa5, nbytes < 4096 ? nbytes : 4096), 0;
+}
+
+int aclrtMallocHost(void **result, size_t nbytes) {
+    ENTER(true, status);
+    REQUIRE(nbytes, 100000);
+    return nbytes > CAPACITY ? 207001 : (*result = track(PINNED, pages(nbytes, 0), nbytes), 0);
+}
+
+int aclrtFree(void *address) { ENTER(true, status); return release(DEVICE_MEMORY, address); }
+int aclrtFreeHost(void *address) { ENTER(true, status); return release(PINNED, address); }
+
+static int check_copy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
+    REQUIRE(nbytes && nbytes <= capacity, BAD_ARGUMENT);
+    REQUIRE(kind >= 1 && kind <= 3, 207000);
+    REQUIRE(kind == 2 ? !((uintptr_t)target & TAG) : is_device_range(target, nbytes), BAD_ARGUMENT);
+    REQUIRE(kind == 1 ? !((uintptr_t)source & TAG) : is_device_range(source, nbytes), BAD_ARGUMENT);
+    return 0;
+}
+
+int aclrtMemcpy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
+    ENTER(true, status);
+    return check_copy(target, capacity, source, nbytes, kind) ?: (memcpy(REAL(target), REAL(source), nbytes), 0);
+}
+
+static bool is_known(const void *address, size_t nbytes) {
+    return is_device_range(address, nbytes) || is_pinned(address, nbytes);
+}
+
+static void copy(Stream *stream, Task *task) {
+    if (is_known(task->a, task->nbytes) && is_known(task->b, task->nbytes)) memcpy(REAL(task->a), REAL(task->b), task->nbytes);
+    else stream->error = misuse(507013, "memory was freed before its copy ran");
+}
+
+int aclrtMemcpyAsync(void *target, size_t capacity, void *source, size_t nbytes, int kind, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    if ((status = check_copy(target, capacity, source, nbytes, kind))) return status;
+    REQUIRE(is_known(target, nbytes) && is_known(source, nbytes), 107016);
+    REQUIRE(((uintptr_t)target | (uintptr_t)source) % 64 == 0, 107008);
+    return enqueue(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes}), 0;
+}
+
+static bool are_valid(const Properties *p) {
+    return !p->handle_type && !p->allocation_type && p->attribute == 4 && p->location_type == 1 &&
+           (int)p->id == current_device && !p->zero;
+}
+
+int aclrtMemGetAllocationGranularity(Properties *properties, int option, size_t *nbytes) {
+    ENTER(true, status);
+    REQUIRE(are_valid(properties), BAD_ARGUMENT);
+    return *nbytes = GRANULE, 0;
+}
+
+int aclrtReserveMemAddress(void **result, size_t nbytes, size_t alignment, void *hint, uint64_t flags) {
+    ENTER(true, status);
+    REQUIRE(nbytes && nbytes % GRANULE == 0 && !alignment && !hint && flags <= 1, BAD_ARGUMENT);
+    char *start = pages(nbytes + GRANULE, TAG);
+    return *result = track(RESERVATION, start + -(uintptr_t)start % GRANULE, nbytes), 0;
+}
+
+int aclrtReleaseMemAddress(void *address) { ENTER(true, status); return release(RESERVATION, address); }
+
+int aclrtMallocPhysical(size_t **result, size_t nbytes, const Properties *properties, uint64_t flags) {
+    ENTER(true, status);
+    REQUIRE(nbytes && nbytes % GRANULE == 0 && are_valid(properties) && !flags, BAD_ARGUMENT);
+    if (nbytes > CAPACITY - used[current_device]) return 207001;
+    *result = track(PHYSICAL, malloc(sizeof(size_t)), 0);
+    return used[current_device] += **result = nbytes, 0;
+}
+
+int aclrtFreePhysical(size_t *handle) {
+    ENTER(true, status);
+    REQUIRE(untrack(PHYSICAL, handle), BAD_HANDLE);
+    return used[current_device] -= *handle, free(handle), 0;
+}
+
+int aclrtMapMem(char *address, size_t nbytes, size_t offset, size_t *handle, uint64_t flags) {
+    ENTER(true, status);
+    REQUIRE(find(PHYSICAL, handle) && nbytes == *handle && !offset && !flags, BAD_ARGUMENT);
+    REQUIRE(find(RESERVATION, address + nbytes - 1) && !find(MAPPING, address), BAD_ARGUMENT);
+    REQUIRE((uintptr_t)address % GRANULE == 0, 107008);
+    return track(MAPPING, address, nbytes), 0;
+}
+
+int aclrtUnmapMem(void *address) {
+    ENTER(true, status);
+    Handle *handle = find(MAPPING, address);
+    REQUIRE(handle && handle->address == address, BAD_ARGUMENT);
+    madvise(REAL(address), handle->nbytes, MADV_DONTNEED);
+    return !untrack(MAPPING, address);
+}

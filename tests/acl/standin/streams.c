@@ -1,0 +1,191 @@
+/* Streams, events and callbacks. Each stream's tasks run later, on a thread of its own. */
+#include "standin.h"
+
+typedef struct { bool is_done; double time; } Record; /* never freed: queued waits keep the one they saw */
+typedef struct { int device; uint32_t flags; Record *record; } Event;
+enum { NO_CALLBACK, OFFERED, RUNNING };
+Handle *standin_handles(void);
+
+static void *work(void *argument) {
+    Stream *stream = argument;
+    pthread_mutex_lock(&lock);
+    current_device = stream->device;
+    while (stream->head || !stream->is_closing) {
+        Task *task = stream->head;
+        if (!task) {
+            pause_until(-1);
+            continue;
+        }
+        if (!stream->is_aborting) task->run(stream, task);
+        stream->head = task->next;
+        free(task);
+        wake_all();
+    }
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
+int check_stream(Stream *stream) {
+    REQUIRE(find(STREAM, stream), BAD_HANDLE);
+    REQUIRE(stream->device == current_device, WRONG_CONTEXT);
+    return 0;
+}
+
+void enqueue(Stream *stream, Task task) {
+    Task *copy = memcpy(malloc(sizeof task), &task, sizeof task);
+    *(stream->head ? &stream->tail->next : &stream->head) = copy;
+    stream->tail = copy;
+    wake_all();
+}
+
+static void drain(Stream *stream, bool kills) {
+    stream->is_aborting = kills;
+    wake_all();
+    while (stream->head) pause_until(-1);
+    stream->is_aborting = false;
+}
+
+int aclrtCreateStream(Stream **result) {
+    ENTER(true, status);
+    Stream *stream = *result = track(STREAM, calloc(1, sizeof *stream), 0);
+    stream->device = current_device;
+    pthread_create(&stream->worker, NULL, work, stream);
+    return pthread_detach(stream->worker);
+}
+
+static int destroy(Stream *stream, bool kills) {
+    REQUIRE(!stream->subscriber, 107011);
+    drain(stream, kills);
+    stream->is_closing = untrack(STREAM, stream);
+    return wake_all(), 0;
+}
+
+int aclrtDestroyStream(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return destroy(stream, false); }
+int aclrtDestroyStreamForce(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return destroy(stream, true); }
+int aclrtStreamAbort(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return drain(stream, true), 0; }
+
+int aclrtStreamQuery(Stream *stream, int *is_busy) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    return *is_busy = stream->head != NULL, 0;
+}
+
+int aclrtSynchronizeStreamWithTimeout(Stream *stream, int ms) {
+    ENTER(true, status);
+    REQUIRE(find(STREAM, stream), BAD_HANDLE);
+    REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
+    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; stream->head;) {
+        if (stream->is_aborting) return 107023;
+        if (!pause_until(deadline) && stream->head) return 507046;
+    }
+    int error = stream->error;
+    return stream->error = 0, error;
+}
+
+int aclrtCreateEventExWithFlag(Event **result, uint32_t flags) {
+    ENTER(true, status);
+    REQUIRE(flags && !(flags & ~0xb), BAD_ARGUMENT);
+    *result = track(EVENT, malloc(sizeof(Event)), 0);
+    return **result = (Event){current_device, flags, NULL}, 0;
+}
+
+int aclrtDestroyEvent(Event *event) {
+    ENTER(true, status);
+    REQUIRE(untrack(EVENT, event), BAD_HANDLE);
+    return free(event), 0;
+}
+
+static void complete(Stream *stream, Task *task) { *(Record *)task->a = (Record){true, now()}; }
+
+int aclrtRecordEvent(Event *event, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(find(EVENT, event) && event->device == stream->device, BAD_ARGUMENT);
+    return enqueue(stream, (Task){.run = complete, .a = event->record = calloc(1, sizeof(Record))}), 0;
+}
+
+static void await(Stream *stream, Task *task) {
+    while (!((Record *)task->a)->is_done && !stream->is_aborting) pause_until(-1);
+}
+
+int aclrtStreamWaitEvent(Stream *stream, Event *event) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(find(EVENT, event) && event->device == stream->device, BAD_ARGUMENT);
+    REQUIRE(event->flags & 1, 207000);
+    if (event->record) enqueue(stream, (Task){.run = await, .a = event->record});
+    return 0;
+}
+
+int aclrtQueryEventStatus(Event *event, int *is_complete) {
+    ENTER(true, status);
+    REQUIRE(find(EVENT, event), BAD_HANDLE);
+    return *is_complete = !event->record || event->record->is_done, 0;
+}
+
+int aclrtSynchronizeEventWithTimeout(Event *event, int ms) {
+    ENTER(true, status);
+    REQUIRE(find(EVENT, event), BAD_HANDLE);
+    REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
+    Record *record = event->record;
+    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; record && !record->is_done;)
+        if (!pause_until(deadline) && !record->is_done) return 507047;
+    return 0;
+}
+
+int aclrtEventElapsedTime(float *ms, Event *start, Event *end) {
+    ENTER(true, status);
+    REQUIRE(find(EVENT, start) && find(EVENT, end) && start->record && end->record, 507000);
+    REQUIRE(start->flags & end->flags & 8 && start->record->is_done && end->record->is_done, 107006);
+    return *ms = (end->record->time - start->record->time) * 1e3, 0;
+}
+
+int aclrtSubscribeReport(uint64_t thread, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(!stream->subscriber, 107011);
+    return stream->subscriber = thread, 0;
+}
+
+int aclrtUnSubscribeReport(uint64_t thread, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(stream->subscriber == thread, 107012);
+    return stream->subscriber = 0;
+}
+
+static void offer(Stream *stream, Task *task) {
+    stream->callback = task, stream->callback_state = OFFERED;
+    wake_all();
+    while (stream->callback_state != NO_CALLBACK && !stream->is_aborting) pause_until(-1);
+    stream->callback_state = NO_CALLBACK;
+}
+
+int aclrtLaunchCallback(void *function, void *argument, int blocks, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(stream->subscriber, 107015);
+    REQUIRE(blocks == 1, BAD_ARGUMENT); /* the other kind is not modelled */
+    return enqueue(stream, (Task){.run = offer, .a = function, .b = argument}), 0;
+}
+
+int aclrtProcessReport(int ms) {
+    ENTER(true, status);
+    REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
+    double deadline = ms < 0 ? -1 : now() + ms / 1e3;
+    do
+        for (Handle *handle = standin_handles(); handle; handle = handle->next) {
+            Stream *stream = handle->address;
+            if (handle->kind != STREAM || stream->subscriber != (uint64_t)pthread_self()) continue;
+            if (stream->callback_state != OFFERED) continue;
+            Task task = *stream->callback;
+            stream->callback_state = RUNNING;
+            pthread_mutex_unlock(&lock);
+            ((void (*)(void *))task.a)(task.b);
+            pthread_mutex_lock(&lock);
+            if (stream->callback_state == RUNNING) stream->callback_state = NO_CALLBACK;
+            return wake_all(), 0;
+        }
+    while (pause_until(deadline));
+    return 507012;
+}
