@@ -19,6 +19,9 @@ _MAX_NAP = 0.02
 _FAREWELL = 2.0
 """How long a wait outlasts peers that left in good order, since the host may be about to stop it."""
 
+_open: set[CpuWindow] = set()
+"""Only `close` may release a window's sockets, even if the collector finds its owner in a cycle."""
+
 
 class CpuWindow(DriverWindow):
     def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int) -> None:
@@ -31,6 +34,7 @@ class CpuWindow(DriverWindow):
             self._ear.close()
             bell.close()
             raise
+        _open.add(self)
         self.address = self.region.start
         self._ranks: Sequence[tuple[Region, int]] = ()
 
@@ -84,6 +88,7 @@ class CpuWindow(DriverWindow):
                 pass
 
     def close(self) -> None:
+        _open.discard(self)
         self._ear.close()
         self._memory.close_window(self.region)
         self._ranks = ()

@@ -29,6 +29,7 @@ class Channel:
         self.is_closed = self.is_dropped = False
         self._lock = threading.Lock()
         self._last: Mark | None = None
+        self._window_work: dict[Lane, Mark] = {}
         self._own_lane: Lane | None = None
         self._abortion: CommError | None = None
         self.runtime.is_used = True
@@ -71,23 +72,31 @@ class Channel:
             self._last = lane.record()
             return self._last
 
+    def note_window_work(self, lane: Lane) -> None:
+        """Keep the communicator open for what `lane` holds now: work on a window, which takes no turn here."""
+        with self._lock:
+            self._window_work = {other: mark for other, mark in self._window_work.items() if not other.is_closed}
+            self._window_work[lane] = lane.record()
+
+    def _marks(self) -> list[Mark]:
+        return [*filter(None, [self._last]), *self._window_work.copy().values()]
+
     def is_idle(self) -> bool:
-        return self._last is None or self._last.point.lane.is_closed or self._last.event.query()
+        return all(point.lane.is_closed or event.query() for point, event in self._marks())
 
     def close(self) -> None:
         """Wait for the operations and release the communicator, even if one of them failed."""
         if self.is_closed:
             return
-        last = None if self._abortion else self._last
+        marks = [] if self._abortion else self._marks()
         try:
-            if last is not None:
-                reach("Communicator.close", *last, None)
+            for mark in marks:
+                reach("Communicator.close", *mark, None)
         except BaseException as error:
             self.abort(f"raised {type(error).__name__} while it closed the communicator")
             raise
         try:
-            if last is not None:
-                arrive(last.point)
+            arrive(*(mark.point for mark in marks))
         finally:
             self.release()
 
@@ -98,9 +107,9 @@ class Channel:
             release_later(self.runtime, self._drain, self.release)
 
     def _drain(self) -> None:
-        last = self._last
-        if last is not None and not last.point.lane.is_closed:
-            last.event.synchronize(None, Label("closing a dropped communicator", call_site()))
+        for point, event in self._marks():
+            if not point.lane.is_closed:
+                event.synchronize(None, Label("closing a dropped communicator", self.site))
 
     def abort(self, reason: str) -> None:
         if not self.is_closed and self._abortion is None:

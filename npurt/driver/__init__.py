@@ -7,7 +7,7 @@ Validation, pooling and lifetimes live above it, so a driver may trust its argum
 from npurt.driver._chips import CHIPS, Chip
 from npurt.driver._comm import Collective, DriverComm, DriverWindow, Membership, Transfer
 from npurt.driver._discovery import driver_names, load_driver
-from npurt.driver._dtypes import bfloat16, is_bfloat16, is_half
+from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
 from npurt.driver._host import address_of, apply_elementwise, host_bytes
 from npurt.driver._label import Label, Site, format_ranks, format_site
 from npurt.driver._seam import (
@@ -50,7 +50,10 @@ __all__ = [
     "format_ranks",
     "format_site",
     "host_bytes",
+    "is_below",
     "is_bfloat16",
     "is_half",
     "load_driver",
+    "widen",
+    "widen_scaled",
 ]

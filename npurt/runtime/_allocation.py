@@ -30,6 +30,7 @@ class Allocation:
         "_is_dropped",
         "_release",
         "address",
+        "attachment",
         "birth",
         "device",
         "history",
@@ -60,6 +61,8 @@ class Allocation:
         self.uses: dict[Lane, int] = {}
         self.history: Any = None
         """The race checker's notes, which live exactly as long as the memory."""
+        self.attachment: Any = None
+        """Whatever a higher layer wants to find again from the memory, and to keep alive with it."""
         self._release = release
         self._is_dropped = release is None
         self._bytes: np.ndarray[Any, Any] | None = None
@@ -85,6 +88,11 @@ class Allocation:
             for observer in self.runtime.observers:
                 observer.freed(self)
             release(self.uses)
+            self.attachment = None
+
+    @property
+    def is_live(self) -> bool:
+        return not self._is_dropped
 
     def borrowed_bytes(self) -> np.ndarray[Any, Any]:
         """For queued work, which must not keep the allocation alive: `uses` protects the memory for it."""

@@ -1,3 +1,5 @@
+"""The fixture that builds the stand-in for CANN."""
+
 import functools
 import shutil
 from pathlib import Path
@@ -6,7 +8,7 @@ import pytest
 
 from support import need_module, require, run
 
-SOURCES = Path(__file__).parent / "standin"
+SOURCES = Path(__file__).parent / "acl/standin"
 RUNTIME = "core streams memory"
 LAYOUTS = {  # each library's sources, in link order
     81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": "communicators collectives"},

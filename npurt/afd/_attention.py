@@ -1,0 +1,197 @@
+"""The attention side's data operators: sending tokens, and combining their results."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID
+from npurt.afd._holder import ScheduleContextHolder
+from npurt.afd._operands import HALVES, Operands, blocks, check_range, copy_rows
+from npurt.afd._schedulers import take_results
+from npurt.afd._station import FIRST_EMPTY_ID, Run, Values, check_peer_size
+from npurt.afd._window import Window
+from npurt.driver import widen
+from npurt.runtime._allocation import allocate_device
+from npurt.runtime._arguments import as_int
+from npurt.runtime._array import Array
+from npurt.runtime._buffer import wrap
+from npurt.runtime._stream import Stream, lane_for
+
+_INT32 = ("int32",)
+_MAX_ID = 2**31 - 1
+
+
+def attention_to_ffn(
+    holder: ScheduleContextHolder,
+    window: Window,
+    x: Array,
+    session_id: Array | int,
+    micro_batch_id: Array | int,
+    layer_id: Array | int,
+    expert_ids: Array,
+    expert_rank_table: Array,
+    moe_expert_num: int,
+    *,
+    scales: Array | None = None,
+    active_mask: Array | None = None,
+    quant_mode: int = 0,
+    sync_flag: int = 0,
+    ffn_start_rank_id: int = 0,
+    stream: Stream | None = None,
+) -> None:
+    """Queue writing each token of `x` into the window of every expert that it goes to.
+
+    The work waits until those FFN ranks have taken this micro-batch's previous round, and sends nothing if it
+    is stopped first. `docs/afd.md` gives the arguments' shapes.
+    """
+    operands = Operands("attention_to_ffn", holder, ATTENTION)
+    name, station = operands.name, operands.station
+    sizes, dimensions = operands.link(window).handle.sizes, station.dimensions
+    tokens = operands.array("x", x, HALVES, dimensions.tokens, None)
+    routed = operands.array("expert_ids", expert_ids, _INT32, dimensions.tokens, None)
+    hidden, shared = tokens.shape[1], dimensions.slots - routed.shape[1]
+    if shared < 0:
+        raise ValueError(
+            f"{name}: expert_ids has {routed.shape[1]} columns, but selected_expert_num is {dimensions.slots}"
+        )
+    routed_count = as_int(f"{name}: moe_expert_num", moe_expert_num, 1)
+    table = operands.array("expert_rank_table", expert_rank_table, _INT32, None, routed_count + shared, None)
+    get_session = operands.number("session_id", session_id, dimensions.sessions)
+    get_batch = operands.number("micro_batch_id", micro_batch_id, dimensions.micro_batches)
+    get_layer = operands.number("layer_id, a layer of expert_rank_table,", layer_id, len(table))
+    if quant_mode not in (0, 2) or (scales is not None and not quant_mode):
+        raise ValueError(f"{name}: quant_mode={quant_mode!r}, but it must be 2 (int8) or, without scales, 0 (none)")
+    factors = (
+        None if scales is None else operands.array("scales", scales, ("float32",), None, table.shape[1], hidden)[0]
+    )
+    mask = None if active_mask is None else operands.array("active_mask", active_mask, ("bool",), dimensions.tokens)
+    flags_all = not operands.flag("sync_flag", sync_flag)
+    operands.check_fit(hidden + 4 if quant_mode else 2 * hidden, "attn_to_ffn_token_size")
+    if len(sizes) <= dimensions.sessions:
+        raise ValueError(f"{name}: session_num={dimensions.sessions} leaves no FFN rank among {len(sizes)} ranks")
+    first = as_int(f"{name}: ffn_start_rank_id", ffn_start_rank_id, 0, dimensions.sessions)
+    ffn_ranks = range(first, first + len(sizes) - dimensions.sessions)
+    for rank in ffn_ranks:
+        check_peer_size(name, sizes, rank, dimensions, FFN)
+
+    def send(run: Run) -> None:
+        session, batch, layer = get_session(), get_batch(), get_layer()
+        active = len(tokens) if mask is None else int(mask.sum())
+        check_range("expert_ids", routed[:active], routed_count)
+        experts = np.hstack([routed[:active], np.tile(routed_count + np.arange(shared), (active, 1))]).ravel()
+        ranks, local_ids = _route(table[layer][experts], session, ffn_ranks)
+        sources = np.arange(active).repeat(dimensions.slots)
+        if factors is not None:
+            payload, sources = _quantize(tokens, sources, factors, experts), np.arange(len(sources))
+        else:
+            payload = _quantize(tokens, np.arange(active)) if quant_mode else tokens.view(np.uint8)
+
+        peers = {rank: run.peer(rank) for rank in (ffn_ranks if flags_all else np.unique(ranks).tolist())}
+        rows = {rank: area.info()[session, batch] for rank, area in peers.items()}
+        # A rank that gets no token is waited for too: were it a round behind, two flags would merge into one.
+        if run.is_stopped or not all(run.wait(partial(_is_free, row), rank) for rank, row in rows.items()):
+            return
+        base = (session * dimensions.micro_batches + batch) * dimensions.tokens * dimensions.slots
+        run.area.info()[batch, active:] = 1
+        for rank, row in rows.items():
+            slots = np.flatnonzero(ranks == rank)
+            copy_rows(peers[rank].records(payload.shape[1]), base + slots, payload, sources[slots])
+            row[2 + slots], row[1] = local_ids[slots], layer
+            run.signal(rank)
+            row[0] = 1
+            run.signal(rank)
+
+    station.queue(lane_for(name, stream, [station.context, *operands.reads]), operands.reads, [], send)
+
+
+def _is_free(info_row: Values) -> bool:
+    return bool(info_row[0] != 1)
+
+
+def _route(rows: Values, session: int, ffn_ranks: range) -> tuple[Values, Values]:
+    """Return the rank and the local id of this session's replica of each expert, from their table rows."""
+    replicas = rows[:, 0] if rows.shape[1] else np.zeros(len(rows), np.int32)
+    if ((replicas < 1) | (2 * replicas >= rows.shape[1])).any():
+        raise ValueError("a row of expert_rank_table must be a count n >= 1, then n pairs of rank and local expert id")
+    index, column = np.arange(len(rows)), 1 + 2 * (session % replicas)
+    ranks, local_ids = rows[index, column], rows[index, column + 1]
+    for rank in np.unique(ranks).tolist():
+        if rank not in ffn_ranks:
+            raise ValueError(f"expert_rank_table names rank {rank}, but the FFN ranks are {list(ffn_ranks)}")
+    check_range("a local expert id in expert_rank_table", local_ids, FIRST_EMPTY_ID)
+    return ranks, local_ids
+
+
+def _quantize(tokens: Values, rows: Values, factors: Values | None = None, experts: Values | None = None) -> Values:
+    """Return, for each of `rows`, a record of int8 values followed by their float32 scale."""
+    hidden = tokens.shape[1]
+    records = np.empty((len(rows), hidden + 4), np.uint8)
+    with np.errstate(all="ignore"):
+        for block in blocks(len(rows), 4 * hidden):
+            values = widen(tokens[rows[block]])
+            if factors is not None and experts is not None:
+                values *= factors[experts[block]]
+            ratio = np.float32(127) / np.abs(values).max(axis=1, keepdims=True)
+            records[block, hidden:] = (np.float32(1) / ratio).view(np.uint8)
+            values *= np.where(np.isinf(ratio), np.float32(0), ratio)  # a row of zeros stays one, with scale 0
+            records[block, :hidden].view(np.int8)[...] = np.rint(values, out=values)
+    return records
+
+
+def attention_worker_combine(
+    holder: ScheduleContextHolder,
+    expert_scales: Array,
+    layer_id: Array | int,
+    hidden_size: int,
+    *,
+    token_dtype: int = 0,
+    need_schedule: int = 0,
+    stream: Stream | None = None,
+) -> tuple[Array, Array]:
+    """Queue the weighted sum of a micro-batch's results. Return it, and `layer_id + 1` as an int32 array.
+
+    Shared experts have weight 1. With `need_schedule`, it first does `attention_worker_scheduler_`'s wait.
+    Stopped, it gives zeros and the layer -1. `token_dtype` is 0 for float16 and 1 for bfloat16.
+    """
+    operands = Operands("attention_worker_combine", holder, ATTENTION)
+    name, station = operands.name, operands.station
+    dimensions = station.dimensions
+    weights = operands.array("expert_scales", expert_scales, ("float32",), dimensions.tokens, None)
+    if weights.shape[1] > dimensions.slots:
+        raise ValueError(
+            f"{name}: expert_scales has {weights.shape[1]} columns, but selected_expert_num is {dimensions.slots}"
+        )
+    get_layer = operands.number("layer_id", layer_id, _MAX_ID)
+    hidden, dtype = as_int(f"{name}: hidden_size", hidden_size, 1), operands.token_dtype(token_dtype, 1)
+    schedules = operands.flag("need_schedule", need_schedule)
+    operands.check_fit(2 * hidden, "ffn_to_attn_token_size")
+    lane = lane_for(name, stream, [station.context, *operands.reads])
+    outputs = [
+        allocate_device(lane.device, (dimensions.tokens, hidden), dtype, lane),
+        allocate_device(lane.device, (1,), np.dtype(np.int32), lane),
+    ]
+    y, next_layer = (span.borrow(writable=True) for span in outputs)
+
+    def combine(run: Run) -> None:
+        if not (take_results(run) if schedules else not run.is_stopped):
+            y[...], next_layer[0] = 0, -1
+            return
+        results = (
+            run.area.records(2 * hidden).view(dtype).reshape(*dimensions.grid(ATTENTION), hidden)[run[MICRO_BATCH_ID]]
+        )
+        with np.errstate(all="ignore"):  # a masked token's slots hold anything
+            for block in blocks(len(y), 8 * hidden):
+                total = np.zeros(y[block].shape, np.float32)
+                for slot in range(dimensions.slots):
+                    term = widen(results[block, slot])
+                    if slot < weights.shape[1]:
+                        term *= weights[block, slot, None]
+                    total += term
+                y[block] = total
+        next_layer[0] = get_layer() + 1
+
+    rotation = [station.field(MICRO_BATCH_ID)]
+    station.queue(lane, operands.reads + rotation, outputs + rotation * schedules, combine)
+    return wrap(Array, outputs[0]), wrap(Array, outputs[1])

@@ -1,0 +1,158 @@
+"""The FFN side's data operators: grouping tokens by expert, and returning their results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from npurt.afd._context import ATTENTION, FFN, OUT_NUM, POLLING_INDEX
+from npurt.afd._holder import ScheduleContextHolder
+from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
+from npurt.afd._schedulers import take_sessions
+from npurt.afd._station import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
+from npurt.afd._window import Window
+from npurt.runtime._allocation import allocate_device
+from npurt.runtime._arguments import as_int
+from npurt.runtime._array import Array
+from npurt.runtime._buffer import wrap
+from npurt.runtime._stream import Stream, lane_for
+
+_ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
+
+
+class TokenBatch(NamedTuple):
+    """What `ffn_worker_batching` returns. Only the first `actual_token_num` rows of `y` are defined."""
+
+    y: Array
+    group_list: Array
+    """A row of local id and token count for each expert that has tokens, ascending; then zeros."""
+    session_ids: Array
+    micro_batch_ids: Array
+    token_ids: Array
+    expert_offsets: Array
+    dynamic_scale: Array
+    """For int8 tokens: what to multiply each row by."""
+    actual_token_num: Array
+
+
+def ffn_worker_batching(
+    holder: ScheduleContextHolder,
+    expert_num: int,
+    hidden_size: int,
+    *,
+    token_dtype: int = 0,
+    need_schedule: int = 0,
+    layer_num: int = 0,
+    stream: Stream | None = None,
+) -> TokenBatch:
+    """Queue sorting the tokens that the scheduler took by expert. `expert_num` counts this rank's own.
+
+    With `need_schedule`, it does the lock-step scheduler's wait itself. Stopped, it reports no tokens.
+    `token_dtype` is 0 for float16, 1 for bfloat16 and 2 for int8. `layer_num` is only checked.
+    """
+    operands = Operands("ffn_worker_batching", holder, FFN)
+    name, station = operands.name, operands.station
+    dimensions = station.dimensions
+    experts, hidden = as_int(f"{name}: expert_num", expert_num, 1), as_int(f"{name}: hidden_size", hidden_size, 1)
+    as_int(f"{name}: layer_num", layer_num, 0, experts)
+    dtype, schedules = operands.token_dtype(token_dtype, 2), operands.flag("need_schedule", need_schedule)
+    is_quantized, token_bytes = dtype == np.int8, hidden * dtype.itemsize
+    operands.check_fit(token_bytes + 4 * is_quantized, "attn_to_ffn_token_size")
+    lane = lane_for(name, stream, [station.context])
+    per_session = dimensions.tokens * dimensions.slots
+    rows = dimensions.sessions * per_session
+    forms: list[tuple[tuple[int, ...], DTypeLike]]
+    forms = [((rows, hidden), dtype), ((experts, 2), "i8"), *[((rows,), "i4")] * 4, ((rows,), "f4"), ((1,), "i8")]
+    outputs = [allocate_device(lane.device, shape, np.dtype(kind), lane) for shape, kind in forms]
+    y, groups, *origins, scales, total = (span.borrow(writable=True) for span in outputs)
+
+    def sort(run: Run) -> None:
+        for output in (groups, *origins, scales, total):
+            output[...] = 0
+        if schedules:
+            sessions, batches, info = take_sessions(run, dimensions.sessions, EMPTY_ID)
+            ids = info[:, 2:].ravel()
+        else:
+            taken = 0 if run.is_stopped else run[OUT_NUM]
+            _, sessions, batches, ids = (column[:taken].ravel() for column in run.workspace())
+        slots = np.flatnonzero(ids < FIRST_EMPTY_ID)
+        check_range("a token's local expert id, which expert_num bounds,", ids[slots], experts)
+        slots = slots[np.argsort(ids[slots], kind="stable")]
+        row, slot = np.divmod(slots, per_session)
+        total[0] = count = len(slots)
+        present = np.column_stack(np.unique(ids[slots], return_counts=True))
+        groups[: len(present)] = present
+        for output, values in zip(
+            origins, (sessions[row], batches[row], *np.divmod(slot, dimensions.slots)), strict=True
+        ):
+            output[:count] = values
+        records = np.ravel_multi_index([output[:count] for output in origins], dimensions.grid(FFN))
+        copy_rows(y.view(np.uint8), np.arange(count), run.area.records(token_bytes), records)
+        if is_quantized:
+            scales[:count] = run.area.records(4, hidden)[records].view(np.float32).ravel()
+
+    if schedules:
+        station.queue(lane, [], [*outputs, station.field(POLLING_INDEX)], sort)
+    else:
+        station.queue(lane, [station.field(OUT_NUM), station.workspace], outputs, sort)
+    return TokenBatch._make(wrap(Array, span) for span in outputs)
+
+
+def ffn_to_attention(
+    holder: ScheduleContextHolder,
+    window: Window,
+    x: Array,
+    session_ids: Array,
+    micro_batch_ids: Array,
+    token_ids: Array,
+    expert_offsets: Array,
+    actual_token_num: Array | int,
+    *,
+    attn_rank_table: Array | None = None,
+    stream: Stream | None = None,
+) -> None:
+    """Queue writing each result in `x` back to where its token came from, as batching's outputs say.
+
+    Session a is rank `attn_rank_table[a]`, or rank a without a table. The work never waits.
+    """
+    operands = Operands("ffn_to_attention", holder, FFN)
+    name, station = operands.name, operands.station
+    sizes, dimensions = operands.link(window).handle.sizes, station.dimensions
+    results = operands.array("x", x, HALVES, None, None).view(np.uint8)
+    # Rows past the count are rightly unwritten, and which those are is known only when the work runs.
+    operands.reads[-1].note_export()
+    arrays = (session_ids, micro_batch_ids, token_ids, expert_offsets)
+    columns = [
+        operands.array(role, array, ("int32",), len(results)) for role, array in zip(_ID_NAMES, arrays, strict=True)
+    ]
+    get_count = operands.number("actual_token_num", actual_token_num, len(results) + 1, "int64")
+    operands.check_fit(results.shape[1], "ffn_to_attn_token_size")
+    if attn_rank_table is None:
+        table = np.arange(dimensions.sessions)
+        for rank in table.tolist():
+            check_peer_size(name, sizes, rank, dimensions, ATTENTION)
+    else:
+        table = operands.array("attn_rank_table", attn_rank_table, ("int32",), dimensions.sessions)
+    own_rank = operands.link(window).comm.rank
+
+    def send(run: Run) -> None:
+        count = get_count()
+        for role, column, limit in zip(_ID_NAMES, columns, dimensions.grid(FFN), strict=True):
+            check_range(role, column[:count], limit)
+        ranks = table[columns[0][:count]]
+        records = np.ravel_multi_index([column[:count] for column in columns[1:]], dimensions.grid(ATTENTION))
+        peers = {rank: run.peer(rank) for rank in np.unique(ranks).tolist()}
+        if own_rank in peers:
+            raise ValueError(
+                f"a result would go to rank {own_rank}, this FFN rank; give sessions' ranks in attn_rank_table"
+            )
+        for rank, area in peers.items():
+            rows = np.flatnonzero(ranks == rank)
+            copy_rows(area.records(results.shape[1]), records[rows], results, rows)
+            run.signal(rank)
+            area.info().reshape(-1)[records[rows]] = 1
+            run.signal(rank)
+
+    station.queue(lane_for(name, stream, [station.context, *operands.reads]), operands.reads, [], send)

@@ -1,0 +1,236 @@
+"""The schedule context's holder, which accepts and refuses exactly what torch_npu's does."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from npurt.afd._context import (
+    ALIGNMENT,
+    ATTENTION,
+    FFN,
+    RUN_FLAG,
+    SIDE_NAMES,
+    AttentionFields,
+    Dimensions,
+    FfnFields,
+    ScheduleContext,
+    format_info,
+    pack,
+    unpack,
+)
+from npurt.afd._station import EMPTY_ID, Binding, find_memory
+from npurt.driver import CopyKind, address_of
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import describe
+from npurt.runtime._array import Array
+from npurt.runtime._copy import read_now, write_now
+from npurt.runtime._device import Device
+from npurt.runtime._lifecycle import current
+from npurt.runtime._stream import Local
+
+_U64 = range(2**64)
+
+
+class _UnfitArgument(TypeError, RuntimeError):
+    """torch_npu's binding raises `TypeError` for this refusal, and `RuntimeError` for all the others."""
+
+
+def _integer(name: str, value: Any, allowed: range) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise _UnfitArgument(f"{name} must be an integer, not {describe(value)}") from None
+    if not allowed.start <= number < allowed.stop:
+        raise _UnfitArgument(
+            f"{name}={number} does not fit its field, which holds {allowed.start} to {allowed.stop - 1}"
+        )
+    return number
+
+
+class ScheduleContextHolder(Local):
+    """Owns a schedule context. The constructor only stores its arguments; `init` does the rest.
+
+    `schedule_mode` is 0 for an FFN worker and 1 for an attention worker, and only that side's window counts.
+    A window is an `Array`, which the holder keeps alive and whose size may be left out, or a borrowed address.
+    The context goes on the window's device; `device` says which that is for memory that npurt did not allocate.
+    """
+
+    __slots__ = ("__weakref__", "_context", "_device", "_parameters", "_window", "_window_size")
+
+    def __init__(
+        self,
+        schedule_mode: int,
+        session_num: int,
+        micro_batch_num: int,
+        micro_batch_size: int,
+        selected_expert_num: int,
+        expert_num: int,
+        attn_to_ffn_token_size: int,
+        ffn_to_attn_token_size: int,
+        ffn_window: Array | int = 0,
+        ffn_window_size: int | None = None,
+        attention_window: Array | int = 0,
+        attention_window_size: int | None = None,
+        *,
+        device: Device | int = 0,
+    ) -> None:
+        sizes = [session_num, micro_batch_num, micro_batch_size, selected_expert_num, expert_num]
+        sizes += [attn_to_ffn_token_size, ffn_to_attn_token_size]
+        numbers = [
+            _integer(name, size, range(2**32)) for name, size in zip(ScheduleContext._fields, sizes, strict=False)
+        ]
+        mode = _integer("schedule_mode", schedule_mode, range(-(2**31), 2**31))
+        self._parameters = ScheduleContext._make((*numbers, mode, 1, AttentionFields(), FfnFields()))
+        windows = [
+            _window_arguments("ffn_window", ffn_window, ffn_window_size),
+            _window_arguments("attention_window", attention_window, attention_window_size),
+        ]
+        self._window, self._window_size = windows[mode != FFN]
+        self._device = device
+        self._context: Array | None = None
+
+    def __repr__(self) -> str:
+        where = "not initialised" if self._context is None else f"on device {self._context.device.index}"
+        return f"<npurt.afd.ScheduleContextHolder of mode {self._parameters.schedule_mode}, {where}>"
+
+    def init(self) -> None:
+        """Check the arguments, reset the window's flags and write the context. A second call does nothing."""
+        if self._context is not None:
+            return
+        self._check()
+        side, dimensions = self._parameters.schedule_mode, Dimensions.of(self._parameters)
+        address, info = self._locate_window(dimensions.info_bytes(side))
+        if info is not None and info.device is not None:
+            device: Device = info.device.face
+        else:
+            device = self._device if isinstance(self._device, Device) else Device(self._device)
+        _reset_flags(device, address, info, dimensions, side)
+
+        offset = dimensions.data_offset(side)
+        buffers = (address, dimensions.info_bytes(side), address + offset, self._window_size - offset)
+        workspace = None
+        if side == FFN:
+            workspace = device.empty(dimensions.workspace_bytes(), "int8")
+            ids = [
+                value for start, size in dimensions.workspace_parts() for value in (workspace.data_ptr() + start, size)
+            ]
+            fields = self._parameters._replace(ffn=FfnFields(*buffers, 0, *ids))
+        else:
+            fields = self._parameters._replace(attention=AttentionFields(*buffers, dimensions.micro_batches - 1))
+        self._context = device.asarray(np.frombuffer(pack(fields), np.int8))
+        kept = [array._span.owner for array in (workspace, self._window) if isinstance(array, Array)]
+        self._context._span.owner.get().attachment = Binding.of(device._state.runtime, fields, kept)
+
+    def _check(self) -> None:
+        parameters, side = self._parameters, self._parameters.schedule_mode
+        for name in parameters._fields[:5]:
+            if not getattr(parameters, name):
+                raise RuntimeError(f"{name}=0, but it must be at least 1")
+        for name in parameters._fields[5:7]:
+            if getattr(parameters, name) % ALIGNMENT:
+                raise RuntimeError(f"{name}={getattr(parameters, name)}, but it must be a multiple of {ALIGNMENT}")
+        if side not in (FFN, ATTENTION):
+            raise RuntimeError(f"schedule_mode={side}, but it must be 0 (an FFN worker) or 1 (an attention worker)")
+        name = f"{SIDE_NAMES[side]}_window"
+        if isinstance(self._window, int) and not self._window:
+            raise RuntimeError(f"{name}=0, but schedule_mode={side} needs it: pass an Array or a device address")
+        dimensions = Dimensions.of(parameters)
+        offset = dimensions.data_offset(side)
+        if self._window_size <= offset:
+            factors = ", ".join(f"{field}={getattr(parameters, field)}" for field in parameters._fields[side:4])
+            if self._window_size and offset >= _U64.stop:
+                raise RuntimeError(f"{factors} overflow 64 bits in the size of the window's info area; lower them")
+            raise RuntimeError(
+                f"{name}_size={self._window_size}, but it must be more than the {offset} bytes of the info area for "
+                f"{factors}; holding every token takes {dimensions.window_bytes(side)}"
+            )
+        if isinstance(self._window, Array) and self._window_size > self._window.nbytes:
+            raise RuntimeError(f"{name}_size={self._window_size}, but the array has only {self._window.nbytes} bytes")
+        if isinstance(self._window, int) and self._window + offset >= _U64.stop:
+            raise RuntimeError(f"{name}={self._window}, but its info area of {offset} bytes must end below 2**64")
+
+    def _locate_window(self, nbytes: int) -> tuple[int, Span | None]:
+        """Return the window's address and, if npurt allocated it, its first `nbytes`."""
+        if isinstance(self._window, Array):
+            span = self._window._live_span()
+            return span.address, Span(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
+        runtime = current()
+        start = find_memory(runtime, self._window, nbytes)
+        if start is None and runtime.has_host_access:
+            raise RuntimeError(
+                f"{SIDE_NAMES[self._parameters.schedule_mode]}_window={self._window} ({self._window:#x}), but the "
+                f"{nbytes} bytes of its info area must lie in a live device array; pass the Array itself"
+            )
+        return self._window, start
+
+    def get_schedule_context_tensor(self) -> Array:
+        """Return the live context: 1024 int8 on the device, never a copy."""
+        if self._context is None:
+            raise RuntimeError("the schedule context is not inited; call init() first")
+        return self._context
+
+    def get_schedule_context_fields(self) -> ScheduleContext:
+        """Read the context as it is now. It waits for no stream, so synchronize first to see a scheduler's work."""
+        return unpack(read_now(self.get_schedule_context_tensor()._live_span()).tobytes())
+
+    def get_schedule_context_info(self) -> str:
+        """Read the context as `get_schedule_context_fields` does, and describe it as torch_npu does."""
+        if self._context is None:
+            return "Error: schedule context is not inited!"
+        return format_info(self.get_schedule_context_fields())
+
+    def stop_schedule(self) -> None:
+        """Clear the run flag for good, which ends every wait on this context. It queues behind nothing."""
+        if self._context is not None:
+            write_now(self._context._live_span().part(RUN_FLAG, (4,)), np.zeros(4, np.int8))
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether `stop_schedule` was called: what tells a stopped operator from one that got no token."""
+        return self._context is not None and not self.get_schedule_context_fields().run_flag
+
+
+def _window_arguments(name: str, window: Array | int, size: int | None) -> tuple[Array | int, int]:
+    if isinstance(window, Array):
+        return window, _integer(f"{name}_size", window.nbytes if size is None else size, _U64)
+    window = _integer(f"{name}, if not an Array such as a Window's `array`,", window, _U64)
+    return window, _integer(f"{name}_size", 0 if size is None else size, _U64)
+
+
+def _reset_flags(device: Device, address: int, known: Span | None, dimensions: Dimensions, side: int) -> None:
+    if known is not None:
+        known.note_host_access("the schedule context's initialization", is_write=True)
+        known.note_export()
+    info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")
+    if side == FFN:
+        info.reshape(dimensions.sessions * dimensions.micro_batches, -1)[:, 2:] = EMPTY_ID
+    driver = device._state.runtime.driver
+    driver.copy_now(device.index, address, address_of(info), info.nbytes, CopyKind.HOST_TO_DEVICE)
+
+
+def create_schedule_context_holder(
+    schedule_mode: int,
+    session_num: int,
+    micro_batch_num: int,
+    micro_batch_size: int,
+    selected_expert_num: int,
+    expert_num: int,
+    attn_to_ffn_token_size: int,
+    ffn_to_attn_token_size: int,
+    ffn_window: Array | int = 0,
+    ffn_window_size: int | None = None,
+    attention_window: Array | int = 0,
+    attention_window_size: int | None = None,
+    *,
+    device: Device | int = 0,
+) -> ScheduleContextHolder:
+    """Make a `ScheduleContextHolder` and `init` it.
+
+    That resets the window's flags, so all ranks need a barrier between this and the first send.
+    """
+    holder = ScheduleContextHolder(**locals())
+    holder.init()
+    return holder

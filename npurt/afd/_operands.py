@@ -1,0 +1,87 @@
+"""Checking the data operators' arguments, and moving their records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from npurt.afd._holder import ScheduleContextHolder
+from npurt.afd._station import Station, Values
+from npurt.afd._window import Link, Window
+from npurt.driver import bfloat16
+from npurt.runtime._allocation import Span
+from npurt.runtime._arguments import as_int, describe
+from npurt.runtime._array import Array, span_of
+
+HALVES = ("float16", "bfloat16")
+_BLOCK_BYTES = 512 << 10
+
+
+class Operands:
+    """Collects what one call of a data operator reads."""
+
+    def __init__(self, name: str, holder: ScheduleContextHolder, side: int) -> None:
+        if not isinstance(holder, ScheduleContextHolder):
+            raise TypeError(f"{name}: holder must be a ScheduleContextHolder, not {describe(holder)}")
+        self.name = name
+        self.station = Station(name, holder.get_schedule_context_tensor(), side)
+        self.station.require_full_window()
+        self.reads: list[Span] = []
+
+    def link(self, window: Window) -> Link:
+        if not isinstance(window, Window):
+            raise TypeError(f"{self.name}: window must be an npurt.afd.Window, not {describe(window)}")
+        if self.station.link is None or self.station.window.address != window.array._live_span().address:
+            raise ValueError(f"{self.name}: the holder is not on this window; create it with window.array, whole")
+        return self.station.link
+
+    def array(self, name: str, array: object, dtypes: tuple[str, ...], *shape: int | None) -> Values:
+        """Return a view for the work to read. `None` is any length, and a leading axis of 1 may be added."""
+        span = span_of(self.name, name, array)
+        if span.dtype.name not in dtypes:
+            raise TypeError(f"{self.name}: {name} must be {' or '.join(dtypes)}, not {span.dtype}")
+        actual = span.shape[1:] if span.shape[:1] == (1,) and len(span.shape) > len(shape) else span.shape
+        if len(actual) != len(shape) or any(want not in (None, got) for want, got in zip(shape, actual, strict=True)):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ValueError(f"{self.name}: {name} must have shape ({wanted}), not {span.shape}")
+        self.reads.append(span)
+        return span.borrow(writable=False).reshape(actual)
+
+    def number(self, name: str, value: Array | int, limit: int, dtype: str = "int32") -> Callable[[], int]:
+        """Return how the work gets a number below `limit`, given on the host or in an array of one element."""
+        if isinstance(value, Array):
+            view = self.array(name, value, (dtype,))
+            return lambda: as_int(name, view.item(), 0, limit - 1)
+        number = as_int(f"{self.name}: {name}", value, 0, limit - 1)
+        return lambda: number
+
+    def flag(self, name: str, value: int) -> bool:
+        return value if isinstance(value, bool) else bool(as_int(f"{self.name}: {name}", value, 0, 1))
+
+    def token_dtype(self, code: int, highest: int) -> np.dtype[Any]:
+        code = as_int(f"{self.name}: token_dtype", code, 0, highest)
+        return bfloat16() if code == 1 else np.dtype(np.int8 if code else np.float16)
+
+    def check_fit(self, nbytes: int, field: str) -> None:
+        capacity = getattr(self.station.binding.fields, field)
+        if not 0 < nbytes <= capacity:
+            raise ValueError(f"{self.name}: a token of this size takes {nbytes} bytes, but {field} is {capacity}")
+
+
+def check_range(name: str, values: Values, limit: int) -> None:
+    if values.size and not 0 <= values.min() <= values.max() < limit:
+        bad = values[(values < 0) | (values >= limit)]
+        raise ValueError(f"{name} has the value {bad.flat[0]}, but must be from 0 to {limit - 1}")
+
+
+def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
+    """Cut rows into runs whose temporaries stay in the cache."""
+    step = max(_BLOCK_BYTES // row_bytes, 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def copy_rows(target: Values, target_rows: Values, source: Values, source_rows: Values) -> None:
+    for block in blocks(len(source_rows), source.shape[1]):
+        target[target_rows[block]] = source[source_rows[block]]

@@ -1,0 +1,123 @@
+"""The two schedulers: they wait on a stream until a micro-batch is complete, and take it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
+from npurt.afd._station import Run, Station, Values
+from npurt.runtime._allocation import Owner, Span
+from npurt.runtime._arguments import as_int
+from npurt.runtime._array import Array
+from npurt.runtime._stream import Stream, lane_for
+
+_EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
+
+
+def _rotation(run: Run, offset: int) -> int:
+    if run[offset] >= run.dimensions.micro_batches:
+        raise ValueError(f"the context is at micro-batch {run[offset]} of {run.dimensions.micro_batches}")
+    return run[offset]
+
+
+def take_sessions(run: Run, group_size: int, empty: int) -> tuple[Values, Values, Values]:
+    """Wait for tokens, and free their flags. Return the sessions taken, their micro-batches and their info rows."""
+    info = run.area.info()
+    count, micro_batches = run.dimensions[:2]
+    sessions = batches = np.empty(0, np.intp)
+
+    def ready_groups() -> Values:
+        return np.asarray((info[:, :, 0] == 1).reshape(-1, group_size, micro_batches).all(axis=1))
+
+    if group_size == count:
+        batch = _rotation(run, POLLING_INDEX)
+        if run.wait(lambda: ready_groups()[0, batch]):
+            sessions, batches = np.arange(count), np.full(count, batch)
+            run[POLLING_INDEX] = (batch + 1) % micro_batches
+    elif run.wait(lambda: ready_groups().any()):
+        ready = ready_groups().repeat(group_size, axis=0)
+        sessions = np.flatnonzero(ready.any(axis=1))
+        batches = ready.argmax(axis=1)[sessions]
+        run.wait(lambda: True)  # flags seen only in this last look need their barrier too
+    rows = info[sessions, batches]
+    info[sessions, batches, 2:] = empty
+    run.signal()
+    info[sessions, batches, 0] = 0
+    run.signal()
+    return sessions, batches, rows
+
+
+def take_results(run: Run) -> bool:
+    """Wait for every result of the next micro-batch, free their flags and move on. False means stopped."""
+    batch = (_rotation(run, MICRO_BATCH_ID) + 1) % run.dimensions.micro_batches
+    flags = run.area.info()[batch]
+    if not run.wait(lambda: (flags == 1).all()):
+        return False
+    flags[...] = 0
+    run[MICRO_BATCH_ID] = batch
+    return True
+
+
+def _checked_group_size(station: Station, sync_group_size: int, execute_mode: int) -> int:
+    sessions = station.dimensions.sessions
+    as_int(f"{station.name}: execute_mode", execute_mode, 0, 0)
+    group_size = as_int(f"{station.name}: sync_group_size", sync_group_size, 1, sessions)
+    if sessions % group_size:
+        raise ValueError(f"{station.name}: sync_group_size={group_size} must divide session_num={sessions}")
+    return group_size
+
+
+def ffn_worker_scheduler_(
+    ctx: Array, *, sync_group_size: int = 1, execute_mode: int = 0, stream: Stream | None = None
+) -> Array:
+    """Queue a wait for tokens, and list the sessions that sent them in the context. Returns `ctx`.
+
+    With `sync_group_size` equal to `session_num` it waits for all sessions, one micro-batch after another.
+    With a smaller one it takes every group of that many sessions that is ready. Stopped, it takes none.
+    """
+    station = Station("ffn_worker_scheduler_", ctx, FFN)
+    group_size = _checked_group_size(station, sync_group_size, execute_mode)
+
+    def schedule(run: Run) -> None:
+        run[OUT_NUM] = 0
+        sessions, batches, rows = take_sessions(run, group_size, _EMPTY_AFTER_SCHEDULER)
+        for column, values in zip(run.workspace(), (rows[:, 1], sessions, batches, rows[:, 2:]), strict=True):
+            column[: len(rows)] = values
+        run[OUT_NUM] = len(rows)
+
+    writes = [station.field(POLLING_INDEX), station.field(OUT_NUM), station.workspace]
+    station.queue(lane_for(station.name, stream, writes), [], writes, schedule)
+    return ctx
+
+
+def attention_worker_scheduler_(ctx: Array, *, stream: Stream | None = None) -> Array:
+    """Queue a wait for all results of the next micro-batch, and move the context on to it. Returns `ctx`."""
+    station = Station("attention_worker_scheduler_", ctx, ATTENTION)
+    writes = [station.field(MICRO_BATCH_ID)]
+    station.queue(lane_for(station.name, stream, writes), [], writes, take_results)
+    return ctx
+
+
+def ffn_worker_scheduler(
+    ctx: Array, *, sync_group_size: int = 1, execute_mode: int = 0, stream: Stream | None = None
+) -> Array:
+    """Run `ffn_worker_scheduler_` on a copy of the context, and return the copy. Flags are consumed all the same."""
+    station = Station("ffn_worker_scheduler", ctx, FFN)
+    group_size = _checked_group_size(station, sync_group_size, execute_mode)
+    return ffn_worker_scheduler_(_copy(station, ctx, stream), sync_group_size=group_size, stream=stream)
+
+
+def attention_worker_scheduler(ctx: Array, *, stream: Stream | None = None) -> Array:
+    """Run `attention_worker_scheduler_` on a copy of the context, and return the copy."""
+    station = Station("attention_worker_scheduler", ctx, ATTENTION)
+    return attention_worker_scheduler_(_copy(station, ctx, stream), stream=stream)
+
+
+def _copy(station: Station, ctx: Array, stream: Stream | None) -> Array:
+    stream = ctx.device.default_stream if stream is None else stream
+    copy = ctx.device.empty_like(ctx, stream=stream).copy_from(ctx, stream=stream)
+    origin = station.binding.origin or Span(
+        Owner(station.context.owner.get()), station.context.address, ctx.shape, ctx.dtype
+    )
+    copy._span.owner.get().attachment = station.binding._replace(origin=origin)
+    return copy

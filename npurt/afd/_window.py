@@ -1,0 +1,83 @@
+"""Device memory that the other ranks write into."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from typing_extensions import Self
+
+from npurt.comm._communicator import Communicator
+from npurt.driver import Capability, DriverWindow, Label
+from npurt.runtime._allocation import Allocation, Owner, Span
+from npurt.runtime._arguments import as_int, describe
+from npurt.runtime._array import Array
+from npurt.runtime._buffer import wrap
+from npurt.runtime._door import host_wait
+from npurt.runtime._site import call_site
+from npurt.runtime._stream import Local, release_later
+
+
+class Link(NamedTuple):
+    """What a window's allocation carries, so that an operator given only a context can reach the peers."""
+
+    comm: Communicator
+    handle: DriverWindow
+
+
+class Window(Local):
+    """This rank's `nbytes` of a window. Every rank must make it, and that blocks; sizes may differ.
+
+    Peers write into `array` through the AFD operators. Its contents start out arbitrary.
+    """
+
+    __slots__ = ("__weakref__", "_array")
+
+    def __init__(self, comm: Communicator, nbytes: int) -> None:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"Window: comm must be an npurt.Communicator, not {describe(comm)}")
+        nbytes, channel = as_int("Window: nbytes", nbytes, 1), comm._channel
+        runtime = channel.runtime
+        runtime.require(Capability.WINDOWS, "Window")
+        lane, handles = channel.own_lane(), []
+
+        def launch(label: Label) -> None:
+            handles.append(channel.handle.create_window(lane.handle, nbytes, label))
+
+        def release(uses: dict[Any, int]) -> None:
+            busy = [user for user, position in uses.items() if not user.has_finished(position)]
+            if busy:
+                release_later(runtime, *(user.drain for user in busy), handles[0].close)
+            else:
+                handles[0].close()
+
+        mark = channel.submit(lane, "Window", (), (), launch)
+        allocation = Allocation(runtime, channel.device, handles[0].address, nbytes, call_site(), release)
+        allocation.attachment = Link(comm, handles[0])
+        allocation.uses[lane] = mark.point.position
+        self._array = wrap(Array, Span(Owner(allocation), allocation.address, (nbytes,), np.dtype(np.int8)))
+        self._array._span.note_export()
+        host_wait("Window", *mark)
+
+    def __repr__(self) -> str:
+        closed = ", closed" * (self._array._span.owner.allocation is None)
+        return f"<npurt.afd.Window of {self.nbytes} bytes on device {self._array.device.index}{closed}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
+
+    @property
+    def array(self) -> Array:
+        """The local memory, as int8."""
+        return self._array
+
+    @property
+    def nbytes(self) -> int:
+        return self._array.nbytes
+
+    def close(self) -> None:
+        """Free `array`. It waits for no peer, and a write that comes late harms nothing."""
+        self._array.free()
