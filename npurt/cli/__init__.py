@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import npurt
-from npurt.cli import _conformance, _info, _run
+from npurt.cli import _bench, _conformance, _info, _run, _trace
 
-_COMMANDS = {"run": _run, "info": _info, "conformance": _conformance}
+_COMMANDS = {"run": _run, "info": _info, "trace": _trace, "bench": _bench, "conformance": _conformance}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,149 @@
+"""The runtime's own costs, each as a ratio to something measured in the same run.
+
+python benchmarks/runtime.py [launch] [imports] [allocator] [checker] [scaling] [afd]
+"""
+
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import npurt
+from npurt import afd, ops
+from npurt.testing import fresh_runtime
+
+MIB = 1 << 20
+
+
+def medians(*functions, rounds=15):
+    """Time the functions in turn, so that noise hits them alike."""
+    samples = [[] for _ in functions]
+    for _ in range(rounds):
+        for function, times in zip(functions, samples, strict=True):
+            start = time.perf_counter()
+            function()
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in samples]
+
+
+def report(what, ours, unit, peer, theirs):
+    print(f"{what}: {ours:.3g} {unit}; {peer}: {theirs:.3g} {unit}; ratio {ours / theirs:.2f}")
+
+
+def launch():
+    def nothing():
+        pass
+
+    def ours():
+        for _ in range(1000):
+            kernel(stream=stream)
+        stream.synchronize()
+
+    with fresh_runtime(check=False), ThreadPoolExecutor(1) as pool:
+        kernel, stream = npurt.kernel(nothing), npurt.Device(0).default_stream
+        first, second = medians(ours, lambda: [pool.submit(nothing) for _ in range(1000)][-1].result(), rounds=51)
+    report("an empty kernel", first * 1e3, "µs", "ThreadPoolExecutor.submit", second * 1e3)
+
+
+def imports():
+    def importer(name):
+        return lambda: subprocess.run([sys.executable, "-c", f"import {name}"], check=True)
+
+    ours, theirs = medians(importer("npurt"), importer("numpy"))
+    report("import npurt", ours * 1e3, "ms", "import numpy", theirs * 1e3)
+
+
+def allocator():
+    def fragmented(device, live):
+        rng = random.Random(0)
+        arrays = [device.empty(rng.randrange(1, 8000), "uint8") for _ in range(2 * live)][::2]
+        sizes = [rng.randrange(1, 7000) for _ in range(2000)]
+        return lambda: [device.empty(size, "uint8").size for size in sizes] and arrays
+
+    with fresh_runtime(check=False):
+        few, many = medians(fragmented(npurt.Device(0), 1000), fragmented(npurt.Device(1), 100_000))
+    report("allocate and free among 100,000 blocks", many * 500, "µs", "among 1,000", few * 500)
+
+
+def checker():
+    def run(check, thousands):
+        """Two streams hand slices back and forth by events, and the program never waits."""
+        with fresh_runtime(check=check):
+            device = npurt.Device(0)
+            streams, x = [device.create_stream() for _ in range(2)], device.zeros((50, 8))
+            rows, samples = list(x), []
+            for step in range(thousands):
+                stream, start = streams[step % 2], time.perf_counter()
+                stream.wait(streams[1 - step % 2])
+                for index in range(1000):
+                    ops.add(rows[index % 49], 1, out=rows[index % 49 + 1], stream=stream)
+                stream._lane.drain()  # bounds the queue without telling the checker anything
+                samples.append((time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        return samples
+
+    def micros(samples):
+        return statistics.median(seconds for seconds, _ in samples) * 1e3
+
+    unchecked, checked = run(False, 100), run(True, 1000)
+    report("a checked add", micros(checked[:100]), "µs", "unchecked", micros(unchecked))
+    report("at 1,000,000 operations", micros(checked[-100:]), "µs", "at 100,000", micros(checked[:100]))
+    report("peak memory at 1,000,000", checked[-1][1] / 1024, "MiB", "at 100,000", checked[99][1] / 1024)
+
+
+def time_all_reduce(comm, nbytes):
+    x = comm.device.zeros(nbytes // 4)
+    (seconds,) = medians(lambda: comm.all_reduce(x).device.synchronize(), rounds=7)
+    tracemalloc.start()
+    comm.all_reduce(x.view("float16")).device.synchronize()
+    return seconds, tracemalloc.get_traced_memory()[1]
+
+
+def scaling():
+    (small, _), (large, extra) = (npurt.spawn(time_all_reduce, 2, args=(size * MIB,))[0] for size in (128, 1280))
+    report("all-reduce of 1.25 GiB", large * 1e3, "ms", "10 x 128 MiB", small * 1e4)
+    print(f"its extra memory in float16, which needs the most: {extra / MIB:.1f} MiB")
+
+
+def afd_round_trips(comm, tokens):
+    hidden, slots, experts, device = 7168, 9, 64, comm.device
+    mode, shape = 1 - comm.rank, (1, 1, tokens, slots, experts + 1, 2 * hidden, 2 * hidden)
+    window = afd.Window(comm, afd.window_size(mode, *shape))
+    holder = afd.create_schedule_context_holder(mode, *shape, window.array, None, window.array)
+    rng = np.random.default_rng(0)
+    x, weights = device.asarray(rng.standard_normal((tokens, hidden)), "float16"), device.full((tokens, slots - 1), 0.1)
+    ids = device.asarray([rng.permutation(experts)[: slots - 1] for _ in range(tokens)], "int32")
+    table = device.asarray([[[1, 1, expert] for expert in range(experts + 1)]], "int32")
+    comm.barrier()
+
+    def round_trip():
+        if mode:
+            afd.attention_to_ffn(holder, window, x, 0, 0, 0, ids, table, experts, ffn_start_rank_id=1)
+            afd.attention_worker_combine(holder, weights, 0, hidden, need_schedule=1)
+        else:
+            batch = afd.ffn_worker_batching(holder, experts + 1, hidden, need_schedule=1)
+            afd.ffn_to_attention(holder, window, batch.y, *batch[2:6], batch.actual_token_num)
+        device.synchronize()
+
+    source, target = np.ones((2, 4 * tokens * slots * hidden), "float16")
+    return medians(round_trip, lambda: mode and np.copyto(target, source), rounds=21)
+
+
+def afd_loop():
+    """A round trip passes over every slot four times: to the FFN rank, sorted, back, and summed."""
+    times = {tokens: npurt.spawn(afd_round_trips, 2, args=(tokens,))[0] for tokens in (30, 300)}
+    for tokens, (ours, copy) in times.items():
+        report(f"AFD, B = {tokens}, {tokens / ours:,.0f} tokens/s", ours * 1e3, "ms", "copying as much", copy * 1e3)
+    report("AFD, B = 300", times[300][0] * 1e3, "ms", "10 x B = 30", times[30][0] * 1e4)
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (launch, imports, allocator, checker, scaling)}
+    benchmarks["afd"] = afd_loop
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
