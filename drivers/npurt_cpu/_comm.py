@@ -142,7 +142,7 @@ class CpuComm(DriverComm):
         for transfer in transfers:
             if transfer.is_send:
                 data, regions = self._offer(transfer)
-                endpoint.mailbox.post(transfer.peer, (OFFER, rank, describe(transfer, data)), regions)
+                endpoint.mailbox.post([transfer.peer], (OFFER, rank, describe(transfer, data)), regions)
                 receipts_due[transfer.peer] = receipts_due.get(transfer.peer, 0) + 1
             else:
                 receives.setdefault(transfer.peer, deque()).append(transfer)
@@ -154,7 +154,7 @@ class CpuComm(DriverComm):
                     if not offer.signature.endswith(f" of {_contents(transfer.size, transfer.dtype)}"):
                         raise disagreement({rank: describe(transfer), peer: offer})
                     self._fetch(transfer, offer.data)
-                    endpoint.mailbox.post(peer, (RECEIPT, rank, None))
+                    endpoint.mailbox.post([peer], (RECEIPT, rank, None))
                 if waiting:
                     late.append(peer)
             if not late:

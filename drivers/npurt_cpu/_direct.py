@@ -7,12 +7,15 @@ read bounces, and its operation fails.
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer
+from npurt_cpu import _system
 from npurt_cpu._comm import CpuComm
 from npurt_cpu._layout import buffer_sizes, incoming_parts
 from npurt_cpu._reduce import Vector, reduce_into
@@ -24,6 +27,21 @@ _INLINE_BYTES = 4096
 """Data up to this size rides in the header, which saves the closing exchange."""
 _ROUND_BYTES = 4 << 20
 """How much a rank reduces before the others collect it, while it is still in the cache."""
+_SHARED_COPY_BYTES = 4 << 20
+_CORES = _system.usable_cores()
+
+
+def _copy(target: Vector, source: Vector, is_sender_idle: bool) -> None:
+    """A sender may not write its half into the receiver's memory, so a second thread uses its core instead."""
+    if is_sender_idle and target.size >= _SHARED_COPY_BYTES:
+        half = target.size // 128 * 64
+        helper = threading.Thread(target=np.copyto, args=(target[half:], source[half:]), daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+            helper.start()
+            target[:half] = source[:half]
+            helper.join()
+            return
+    target[:] = source
 
 
 class DirectComm(CpuComm):
@@ -48,7 +66,11 @@ class DirectComm(CpuComm):
 
     def _fetch(self, transfer: Transfer, offered: Any) -> None:
         nbytes = transfer.size * transfer.dtype.itemsize
-        self._memory.view(transfer.address, nbytes)[:] = self._read(offered, 0, nbytes)
+        _copy(
+            self._memory.view(transfer.address, nbytes),
+            self._read(offered, 0, nbytes),
+            self._endpoint.member.size <= _CORES,
+        )
 
     def _run_collective(self, work: Collective, label: Label) -> None:
         endpoint = self._endpoint
@@ -86,8 +108,9 @@ class DirectComm(CpuComm):
             if recv_bytes:
                 reduce(out, rank * part if work.kind == "reduce_scatter" else 0)
         else:
+            is_root_idle = work.kind == "broadcast" and 2 * (size - 1) <= _CORES
             for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
-                out[target : target + nbytes] = self._read(headers[source].data[0], offset, nbytes)
+                _copy(out[target : target + nbytes], self._read(headers[source].data[0], offset, nbytes), is_root_idle)
         if not is_inline:
             endpoint.barrier()
 

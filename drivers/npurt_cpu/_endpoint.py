@@ -82,9 +82,7 @@ class Endpoint:
 
     def broadcast(self, body: Any, regions: Sequence[Region] = ()) -> None:
         """Post one step of a collective to every peer."""
-        message = (ROUND, self.rank, body)
-        for peer in self.peers:
-            self.mailbox.post(peer, message, regions)
+        self.mailbox.post(self.peers, (ROUND, self.rank, body), regions)
 
     def barrier(self) -> None:
         """Meet every peer. A peer that gave up on the way, and may have reused its buffers, fails it."""

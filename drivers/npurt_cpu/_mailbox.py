@@ -18,11 +18,12 @@ from npurt.errors import DriverError
 from npurt_cpu import _system
 from npurt_cpu._ending import Ending
 from npurt_cpu._region import Region
-from npurt_cpu._wire import MAX_MESSAGE, decode, encode
+from npurt_cpu._wire import MAX_MESSAGE, decode, encode, new_encoder
 
 Message = tuple[Any, ...]
 
 _SPIN_SECONDS = 300e-6
+_TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(8)
 
 
@@ -41,8 +42,8 @@ class Mailbox(ABC):
         """What peers have shared, by identity."""
 
     @abstractmethod
-    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
-        """Send without blocking. The peer can reach `regions` by the time it has the message."""
+    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
+        """Send without blocking. A peer can reach `regions` by the time it has the message."""
 
     @abstractmethod
     def receive(self, timeout: float) -> Message | None:
@@ -82,13 +83,14 @@ class QueueMailbox(Mailbox):
         self.endings = switchboard.endings
         self.regions = switchboard.regions
 
-    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
+    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
         for region in regions:
             self.regions[region.identity] = region
-        if peer in self.endings:
-            self.bounced.add(peer)
-        else:
-            self._queues[peer].put(message)
+        for peer in peers:
+            if peer in self.endings:
+                self.bounced.add(peer)
+            else:
+                self._queues[peer].put(message)
 
     def receive(self, timeout: float) -> Message | None:
         queue = self._queues[self._rank]
@@ -120,6 +122,7 @@ class SocketMailbox(Mailbox):
         self._peers = {address.fileno(): peer for peer, address in addresses.items() if peer != rank}
         self._may_spin = len(addresses) <= _system.usable_cores()
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
+        self._encode = new_encoder()
         self._shared: set[tuple[int, int]] = set()
         self._outboxes: dict[int, deque[tuple[bytes, Region | None]]] = {}
         self._peek_lock = threading.Lock()
@@ -127,12 +130,14 @@ class SocketMailbox(Mailbox):
         for fd in (inbox.fileno(), *self._peers):
             self._poller.register(fd, select.POLLIN)
 
-    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
-        for region in regions:
-            if (peer, region.identity) not in self._shared:
-                self._shared.add((peer, region.identity))
-                self._send(peer, encode(region.identity), region)
-        self._send(peer, encode(message), None)
+    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
+        data = self._encode(message)
+        for peer in peers:
+            for region in regions:
+                if (peer, region.identity) not in self._shared:
+                    self._shared.add((peer, region.identity))
+                    self._send(peer, encode(region.identity), region)
+            self._send(peer, data, None)
 
     def _send(self, peer: int, data: bytes, region: Region | None) -> None:
         if peer in self._outboxes or not self._try_send(peer, data, region):
@@ -186,7 +191,7 @@ class SocketMailbox(Mailbox):
                 size, rights, flags, _ = self._inbox.recvmsg_into([self._buffer], _RIGHTS_SPACE)
             except BlockingIOError:
                 break
-            if flags & socket.MSG_CTRUNC:
+            if flags & _TRUNCATED:
                 raise DriverError("cannot take a peer's memory: too many open files; raise `ulimit -n`")
             if not rights:
                 message: Message | None = decode(self._buffer[:size]) if size else None

@@ -67,11 +67,12 @@ class MpiMailbox(Mailbox):
         self.comm = comm
         self._ending: Ending | None = None
 
-    def post(self, peer: int, message: Message, regions: Sequence[Region] = ()) -> None:
-        if peer in self.endings:
-            self.bounced.add(peer)
-        else:
-            send_detached(self.comm, encode(message), peer, CONTROL_TAG)
+    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
+        for peer in peers:
+            if peer in self.endings:
+                self.bounced.add(peer)
+            else:
+                send_detached(self.comm, encode(message), peer, CONTROL_TAG)
 
     def receive(self, timeout: float) -> Message | None:
         deadline = time.monotonic() + timeout

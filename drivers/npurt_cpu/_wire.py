@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
@@ -10,9 +11,14 @@ MAX_MESSAGE = 64 << 10
 MAX_RANKS = 256
 
 
+def new_encoder() -> Callable[[Any], bytes]:
+    """Return a faster `encode`, for one thread at a time."""
+    encoder: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
+    return encoder
+
+
 def encode(message: Any) -> bytes:
-    data: bytes = msgpack.packb(message, unicode_errors="backslashreplace")
-    return data
+    return new_encoder()(message)
 
 
 def decode(data: bytes | memoryview) -> Any:

@@ -130,7 +130,7 @@ def _quantize(tokens: Values, rows: Values, factors: Values | None = None, exper
     records = np.empty((len(rows), hidden + 4), np.uint8)
     with np.errstate(all="ignore"):
         for block in blocks(len(rows), 4 * hidden):
-            values = widen(tokens[rows[block]])
+            values = widen(halves := tokens[rows[block]], np.empty(halves.shape, np.uint32))
             if factors is not None and experts is not None:
                 values *= factors[experts[block]]
             ratio = np.float32(127) / np.abs(values).max(axis=1, keepdims=True)
@@ -183,9 +183,9 @@ def attention_worker_combine(
         )
         with np.errstate(all="ignore"):  # a masked token's slots hold anything
             for block in blocks(len(y), 8 * hidden):
-                total = np.zeros(y[block].shape, np.float32)
+                total, words = np.zeros(y[block].shape, np.float32), np.empty(y[block].shape, np.uint32)
                 for slot in range(dimensions.slots):
-                    term = widen(results[block, slot])
+                    term = widen(results[block, slot], words)
                     if slot < weights.shape[1]:
                         term *= weights[block, slot, None]
                     total += term

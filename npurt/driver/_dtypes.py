@@ -24,16 +24,16 @@ def is_half(dtype: np.dtype[Any]) -> bool:
     return dtype.type is np.float16 or is_bfloat16(dtype)
 
 
-def widen(halves: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Return a float32 copy of either half type, exactly as `astype` would, in a fraction of its time."""
+def widen(halves: np.ndarray[Any, Any], words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Return either half type as float32, in the memory of `words`, which is uint32 of the same shape."""
+    values = words.view(np.float32)
     if is_bfloat16(halves.dtype):
-        bits = halves.view(np.uint16).astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
-    if not is_below(halves, 0x7C00):
-        return halves.astype(np.float32)
-    values = widen_scaled(halves)
-    values *= np.float32(2.0**112)
+        np.copyto(words, halves.view(np.uint16))
+        words <<= 16
+    elif is_below(halves, 0x7C00):
+        np.multiply(widen_scaled(halves, words), np.float32(2.0**112), out=values)
+    else:
+        np.copyto(values, halves)
     return values
 
 
@@ -44,9 +44,9 @@ def is_below(halves: np.ndarray[Any, Any], magnitude: int) -> bool:
     return bool(keeps_subnormals and signed.max(initial=0) < magnitude and unsigned.max(initial=0) < 0x8000 + magnitude)
 
 
-def widen_scaled(halves: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Return finite float16 values times 2**-112 as float32, which takes no more than moving their bits."""
-    bits = halves.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= ~0x70000000
-    return bits.view(np.float32)
+def widen_scaled(halves: np.ndarray[Any, Any], words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """As `widen` for finite float16 values, but times 2**-112, which takes no more than moving their bits."""
+    np.copyto(words.view(np.int32), halves.view(np.int16))
+    words <<= 13
+    words &= 0x8FFFFFFF
+    return words.view(np.float32)

@@ -1,0 +1,155 @@
+"""Seeded, bounded trials of npurt under long use and under faults. The tests run a short form of each.
+
+python tests/soak.py endure --seconds 600
+python tests/soak.py faults --jobs 200
+"""
+
+import argparse
+import gc
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+
+import numpy as np
+
+import npurt
+from npurt import ops
+from npurt.testing.conformance._operations import CHECKS
+
+RANKS = 3
+SIZES = (0, 1, 100, 1025, 40_000)
+
+
+def stream_chain(comms, streams, rng):
+    """Pass an array along random streams and communicators without a host wait, dropping it at every step."""
+    device, size = comms[0].device, rng.choice(SIZES[1:])
+    expected, stream = np.arange(size, dtype="int32") % 7, rng.choice(streams)
+    x = device.empty(size, "int32", stream=stream).copy_from(npurt.pin_memory(expected), stream=stream)
+    for _ in range(6):
+        previous, stream = stream, rng.choice([*streams, None]) or device.create_stream()
+        stream.wait(previous)
+        comm = rng.choice(comms)
+        x = comm.all_reduce(ops.add(x, comm.rank, stream=stream), stream=stream)
+        expected = expected * comm.size + sum(range(comm.size))
+    assert np.array_equal(x.numpy(stream=stream), expected)
+
+
+def usage(comm):
+    comm.device.synchronize()
+    comm.barrier()
+    gc.collect()
+    comm.device.empty_cache()
+    npurt.host_empty_cache()
+    with open("/proc/self/statm") as statm:
+        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+    return {"MiB": resident, "descriptors": len(os.listdir("/proc/self/fd")), "threads": threading.active_count()}
+
+
+def endure_rank(comm, seed, seconds):
+    rng, device = random.Random(seed), comm.device
+    streams, samples, steps = [device.create_stream() for _ in range(3)], [], 0
+    deadline = time.monotonic() + seconds
+    while len(samples) < 4 or comm.broadcast(device.asarray(time.monotonic() < deadline), root=0).numpy():
+        with comm.split(0, key=-comm.rank) as reverse:
+            for _ in range(25):
+                dtype = rng.choice(["float32", "float16", "int32"])
+                rng.choice(CHECKS)(rng.choice([comm, reverse]), dtype, rng.choice(SIZES))
+                device.synchronize()
+                stream_chain([comm, reverse], streams, rng)
+                steps += 1
+        samples.append(usage(comm))
+    return steps, samples
+
+
+def endure(options):
+    for rank, (steps, samples) in enumerate(npurt.spawn(endure_rank, RANKS, args=(options.seed, options.seconds))):
+        middle = len(samples) // 2  # dropped streams end a moment later, so compare the least of each half
+        early, late = (
+            {key: min(sample[key] for sample in half) for key in half[0]}
+            for half in (samples[1:middle], samples[middle:])
+        )
+        print(f"rank {rank}: {steps} rounds, all right; first half {early}, second half {late}")
+        assert late["MiB"] <= early["MiB"] + 16 and late["descriptors"] <= early["descriptors"]
+        assert late["threads"] <= early["threads"]
+
+
+def fault_rank(options):
+    def strike(number, frame):
+        print(f"struck {time.monotonic()}")
+        if options.kind == "raise":
+            raise KeyError("the fault")
+        signal.raise_signal(getattr(signal, options.kind))
+
+    rank = int(os.environ["RANK"])
+    print(f"pid {os.getpid()}")
+    npurt.Communicator.from_env().close()  # from here on the ranks are in step
+    if rank == options.victim:
+        signal.signal(signal.SIGALRM, strike)
+        signal.setitimer(signal.ITIMER_REAL, options.delay)
+    try:
+        for _ in range(2):
+            with npurt.Communicator.from_env() as comm:
+                for step, size in enumerate((3, 300_000) * 3):
+                    x = comm.all_reduce(comm.device.full(size, step + rank))
+                    if set(x.numpy()[:: size // 3]) != {RANKS * step + sum(range(RANKS))}:
+                        print("WRONG")
+    except npurt.CommError as error:
+        print(f"survivor {rank} {time.monotonic()} {error!r}")
+    else:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(f"survivor {rank} {time.monotonic()} finished")
+
+
+def faults(options):
+    rng, tally, slowest = random.Random(options.seed), Counter(), 0.0
+    for _ in range(options.jobs):
+        kind, victim = rng.choice(["SIGKILL", "SIGINT", "raise"]), rng.randrange(RANKS)
+        arguments = ["rank", "--kind", kind, "--victim", str(victim), "--delay", str(rng.uniform(0.01, 0.25) ** 2)]
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-m", "npurt", "run", "-n", str(RANKS), __file__, *arguments]
+            job = subprocess.run(
+                command, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, timeout=60
+            )
+            ended, story = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
+            assert not os.listdir(folder), story
+        assert "WRONG" not in job.stdout, story
+        assert not any(os.path.exists(f"/proc/{pid}") for pid in re.findall(r"pid (\d+)", job.stdout)), story
+        struck = re.search(r"struck (\S+)", job.stdout)
+        if struck is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
+            assert job.stdout.count("finished") == RANKS, story
+            tally["jobs that the fault missed"] += 1
+            continue
+        slowest = max(slowest, ended - float(struck[1]))
+        assert slowest < 5 and re.match(rf"(?s).*?npurt run: rank {victim} ", job.stderr), story
+        tally[f"jobs hit by {kind}"] += 1
+        for rank in set(range(RANKS)) - {victim}:
+            words = re.search(rf"survivor {rank} \S+ (.*)", job.stdout)
+            assert words is None or words[1] == "finished" or f"rank {victim} " in words[1], story
+            outcome = (
+                "were stopped by the launcher"
+                if words is None
+                else "had finished"
+                if words[1] == "finished"
+                else "named the rank"
+            )
+            tally[f"survivors that {outcome}"] += 1
+    print(*(f"{count} {what}" for what, count in sorted(tally.items())), sep="\n")
+    print(f"no wrong result, nothing left behind, and every job ended within {slowest:.2f} s of its fault")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("trial", choices=["endure", "faults", "rank"], help="`faults` starts `rank` by itself")
+    for name, default in {"seed": 0, "seconds": 600.0, "jobs": 200, "kind": "", "victim": 0, "delay": 0.0}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    warnings.simplefilter("error", npurt.NpurtWarning)
+    options = parser.parse_args()
+    {"endure": endure, "faults": faults, "rank": fault_rank}[options.trial](options)

@@ -1,0 +1,108 @@
+"""Each of npurt's own parsers gives a value or its one kind of error, whatever it is fed."""
+
+import contextlib
+import json
+import tracemalloc
+import warnings
+
+import msgpack
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import npurt
+from npurt import config
+from npurt.cli import main
+from npurt.comm._root_info import _make
+from npurt.memory import _options
+from npurt_cpu._roster import Hello, Root
+from npurt_cpu._wire import MAX_MESSAGE, decode, encode
+
+fuzz = settings(max_examples=300)
+NUMBERS = st.integers(-(2**63), 2**64 - 1) | st.floats()
+TREES = st.recursive(st.none() | NUMBERS | st.text(max_size=5), lambda inner: st.lists(inner, max_size=9))
+
+
+def soup(*words):
+    return st.lists(st.sampled_from([*words, *"0123456789"]) | st.text(max_size=2), max_size=10).map("".join)
+
+
+@st.composite
+def damaged(draw, data):
+    start = draw(st.integers(0, len(data)))
+    return data[:start] + draw(st.binary(max_size=6)) + data[start + draw(st.integers(0, 6)) :]
+
+
+INFO = bytes(_make("cpu", encode(Root("direct", "host", "\0address", b"token"))))
+HELLO = encode(Hello(b"token", 0, 2, 0, 1.0, "device", "process", "site"))
+
+
+@fuzz
+@given(st.binary() | damaged(INFO))
+def test_a_root_info_is_whole_or_refused(data):
+    with contextlib.suppress(ValueError):
+        assert bytes(npurt.RootInfo.from_bytes(data)) == INFO
+
+
+@fuzz
+@given(st.binary() | damaged(HELLO) | TREES.map(msgpack.packb))
+@example(b"\xdd\xff\xff\xff\xff")
+@example(b"\x91" * MAX_MESSAGE)
+@example(b"\xdc\xff\x00" * (MAX_MESSAGE // 3))
+@example(b"\x81\x90\x00")
+def test_control_messages(data):
+    tracemalloc.start()
+    try:
+        hello = Hello.parse(data)
+        assert hello is None or Hello.parse(encode(hello))[:4] == hello[:4]
+        for parse in (Root.parse, decode):
+            with contextlib.suppress(ValueError):
+                parse(data)
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@fuzz
+@given(soup(*(f"{key}:" for key in _options._PARSERS), *":,[]> -.", "True", "1g", "64", "nan", "9" * 30))
+@example("roundup_power2_divisions:[" + "1:1," * 50_000)
+def test_the_allocator_string(text):
+    with warnings.catch_warnings(), contextlib.suppress(npurt.ConfigError):
+        warnings.simplefilter("ignore", npurt.ConfigWarning)
+        options = _options.parse_options("NAME", text)
+        assert options.max_split_size >= options.large_segment_size > 10 << 20
+        assert len(options.roundup_power2_divisions) == 16
+
+
+@fuzz
+@given(soup(*".eE-+_ ,", "GiB", "k", "ms", "min", "inf", "nan", "true", "٣", "²", "9" * 5000), st.data())
+def test_every_setting(text, data):
+    name, variable = data.draw(st.sampled_from(sorted(config.Settings.variables().items())))
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", npurt.ConfigWarning)
+        for key in (variable, "ASCEND_RT_VISIBLE_DEVICES"):
+            patch.setenv(key, text.replace("\0", ""))
+        try:
+            getattr(config.Settings(), name)
+            assert set(config.Settings().visible_devices(8)) <= set(range(8))
+        except npurt.ConfigError as error:
+            assert str(error).startswith((variable, "ASCEND_RT_VISIBLE_DEVICES"))
+
+
+EVENTS = st.fixed_dictionaries(
+    {
+        "ph": st.sampled_from("XXMs"),
+        "name": st.sampled_from(["process_name", "process_sort_index", "thread_name", "\ud800"]),
+        **{key: st.integers(0, 2) | TREES for key in ("pid", "tid", "ts", "dur")},
+    },
+    optional={"args": TREES | st.fixed_dictionaries({"name": TREES, "sort_index": TREES})},
+)
+
+
+@settings(max_examples=150)
+@given(st.binary() | (TREES | st.lists(EVENTS, max_size=4)).map(lambda value: json.dumps(value).encode()))
+@example(b"[" * 200_000)
+def test_trace_files(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.json"
+    path.write_bytes(data)
+    assert main(["trace", str(path)]) in (0, 1)

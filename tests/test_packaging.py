@@ -1,0 +1,27 @@
+"""A user's ways in: a wheel, and a git address. Each needs a package index."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from support import PYTHON, ROOT, require, run, run_cleanly
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_a_fresh_install_runs_the_example_from_elsewhere(tmp_path, way):
+    if way == "wheel":
+        run(PYTHON, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
+        (source,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(source) as wheel:
+            assert {"npurt/py.typed", "npurt_acl/hccl.h", "npurt/testing/conformance/pytest.ini"} <= set(
+                wheel.namelist()
+            )
+    else:
+        require(shutil.which("git") and (ROOT / ".git").exists(), "this is not a git checkout")
+        source = f"git+file://{ROOT}"
+    run(PYTHON, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(PYTHON, "-m", "pip", "--python", python, "install", "--no-compile", source)
+    shutil.copy(ROOT / "examples/allreduce.py", tmp_path)
+    assert run_cleanly(python, "allreduce.py", cwd=tmp_path).count("0 8 16 24 32 40 48 56") == 8
