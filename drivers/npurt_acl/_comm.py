@@ -15,7 +15,8 @@ from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError,
 from npurt_acl._collectives import Call, plan_collective, plan_transfers
 from npurt_acl._comm_config import build_config
 from npurt_acl._device import AclDevice
-from npurt_acl._stream import AclEvent, AclStream
+from npurt_acl._event import AclEvent
+from npurt_acl._stream import AclStream
 
 
 class _Operation(NamedTuple):
@@ -67,6 +68,7 @@ class AclComm(DriverComm):
             return
         name, arguments = call
         self._watch(may_fail=False)
+        stream.note(label)
         start = stream.record(False)
 
         def queue() -> None:
@@ -75,10 +77,10 @@ class AclComm(DriverComm):
 
         try:
             if links in self._linked:
-                with self._device.hccl_lock:
+                with self._device.in_hccl(self._member.timeout):
                     queue()
             else:  # HCCL connects at the first operation that needs a link, and blocks until the peers do
-                self._run_aside(queue, label)
+                self._run_aside(queue, label, stream)
                 self._linked.add(links)
             with self._lock:
                 self._operations.append(_Operation(stream, label, start, stream.record(False), arguments))
@@ -87,30 +89,31 @@ class AclComm(DriverComm):
             self._fail(error if isinstance(error, CommError) else AbortedError(reason))
             raise
 
-    def _run_aside(self, function: Callable[[], None], label: Label) -> None:
+    def _run_aside(self, function: Callable[[], None], label: Label, stream: AclStream | None = None) -> None:
         """Make a call that blocks on peers from another thread, so that Ctrl-C and the timeout end the wait."""
         outcome: Future[None] = Future()
 
         def run() -> None:
             try:
-                with self._acl.on(self._device.index):
+                with self._device.in_hccl(self._member.timeout):
                     function()
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 
-        with self._device.hccl_lock:
+        deadline = time.monotonic() + self._member.timeout
+        try:
             threading.Thread(target=run, name=f"npurt {label.name}", daemon=True).start()
-            deadline = time.monotonic() + self._member.timeout
-            try:
-                while not wait([outcome], 0.05).done:
-                    if self.error is not None:
-                        raise self.error
-                    if time.monotonic() > deadline:
-                        raise self._timed_out(label)
-            except BaseException:
-                self._acl.is_in_use = True
-                raise
+            while not wait([outcome], 0.05).done:
+                if self.error is not None:
+                    raise self.error
+                if time.monotonic() > deadline:
+                    raise self._timed_out(label)
+        except BaseException:
+            self._acl.is_in_use = True
+            if stream is not None:
+                stream.give_up(f"HCCL is still connecting for {label}, and may queue it at any time")
+            raise
         outcome.result()
 
     def _timed_out(self, label: Label) -> CommTimeoutError:
@@ -122,15 +125,15 @@ class AclComm(DriverComm):
     def _watch(self, *, may_fail: bool = True) -> None:
         """Forget finished operations, and fail the running one if it is overdue or HCCL reports an error."""
         with self._lock:
-            while self._operations and self._operations[0].end.query():
+            while self._operations and self._operations[0].end.is_complete():
                 self._operations.popleft()
                 self._running_since = None
-            if not (may_fail and self._operations and self._operations[0].start.query()):
+            if not (may_fail and self._operations and self._operations[0].start.is_complete()):
                 return
             label, result = self._operations[0].label, self._acl.ffi.new("int32_t *", 0)
             self._running_since = self._running_since or time.monotonic()
             if self._acl.has("HcclGetCommAsyncError"):
-                with self._acl.on(self._device.index):
+                with contextlib.suppress(CommTimeoutError), self._device.in_hccl(0):
                     self._acl.call("HcclGetCommAsyncError", self._handle, result)
             if result[0]:
                 cause = self._acl.error("HcclGetCommAsyncError", result[0])
@@ -143,8 +146,8 @@ class AclComm(DriverComm):
             self.error = self.error or error
             while self._operations:
                 operation = self._operations.popleft()
-                if not operation.end.query():
-                    operation.stream.abort(operation.label, self.error)
+                if not operation.end.is_complete():
+                    operation.stream.abort(self.error, operation.label if operation.start.is_complete() else None)
 
     def abort(self, reason: str) -> None:
         with contextlib.suppress(DriverError):  # whatever made the program abort is the error to see
@@ -155,6 +158,6 @@ class AclComm(DriverComm):
         self._device.watchdogs.remove(self._watch)
         with self._lock:
             self._operations.clear()
-        with acl.on(self._device.index):
-            # Only a call that was given up on can still be using it, and then HCCL will not let go.
+        # After a failure a call may be stuck connecting. Destroying can break that, unless HCCL will not let go.
+        with acl.on(self._device.index) if self.error else self._device.in_hccl(self._member.timeout):
             acl.call("HcclCommDestroy", self._handle, tolerate=(acl.c.HCCL_E_AGAIN,) if self.error else ())

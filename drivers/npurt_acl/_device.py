@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from npurt.errors import DriverError
+from npurt.errors import CommTimeoutError
 from npurt_acl._session import Session
 
 _SLICE_MS = 50
@@ -20,13 +21,23 @@ class AclDevice:
     def __init__(self, acl: Session, index: int) -> None:
         self.acl = acl
         self.index = index
-        self.hccl_lock = threading.Lock()
-        """A device must not be in two HCCL calls at once."""
+        self._hccl_lock = threading.Lock()
         self.watchdogs: list[Callable[[], None]] = []
         """Run between the slices of every wait. Communicators enforce their timeouts with them."""
         self.dropped_events: dict[bool, deque[Any]] = {False: deque(), True: deque()}
         """By whether they have timing. Finalizers only add here; an event can be recorded again at any time."""
         self._events: set[Any] = set()
+
+    @contextlib.contextmanager
+    def in_hccl(self, timeout: float) -> Iterator[None]:
+        """Make the device current for an HCCL call. It must not be in two at once."""
+        if not self._hccl_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+            raise CommTimeoutError(f"device {self.index} is still in an earlier HCCL call, which waits for its peers")
+        try:
+            with self.acl.on(self.index):
+                yield
+        finally:
+            self._hccl_lock.release()
 
     def take_event(self, timing: bool) -> Any:
         """Return an event to record. The device must be current."""
@@ -51,12 +62,8 @@ class AclDevice:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             remaining_ms = (deadline - time.monotonic()) * 1000
-            try:
-                if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # to ACL, 0 is an error and no poll
-                    return True
-            except DriverError:
-                self.run_watchdogs()  # if HCCL's own timeout has struck, the communicator is finished too
-                raise
+            if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # to ACL, 0 is an error and no poll
+                return True
             self.run_watchdogs()
             if time.monotonic() >= deadline:
                 return False

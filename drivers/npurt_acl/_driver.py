@@ -104,10 +104,10 @@ class AclDriver(Driver):
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> AclStream:
         return AclStream(self._device(device), name, on_failure, self._streams)
 
-    def create_root_info(self, spans_hosts: bool) -> bytes:
+    def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
         acl = self._acl
         info = acl.ffi.new("HcclRootInfo *")
-        with acl.on(self._device(None).index):
+        with self._device(device).in_hccl(self.settings.timeout):
             acl.call("HcclGetRootInfo", info)
         return bytes(acl.ffi.buffer(info))
 

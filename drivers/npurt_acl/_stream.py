@@ -1,4 +1,4 @@
-"""Streams and events."""
+"""Streams."""
 
 from __future__ import annotations
 
@@ -7,58 +7,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
-from npurt.driver import CopyKind, DriverEvent, DriverStream, Elementwise, FailureHandler, Label
-from npurt.errors import ClosedError, CommError, DriverError
+from npurt.config import format_size
+from npurt.driver import CopyKind, DriverStream, Elementwise, FailureHandler, Label
+from npurt.errors import AbortedError, ClosedError, CommError, DriverError, OutOfMemoryError
 from npurt_acl import _copy, _memory, _operators
 from npurt_acl._callbacks import CallbackThread
 from npurt_acl._device import AclDevice
+from npurt_acl._event import AclEvent
 
 _MAX_UNFENCED = 64
-
-
-class AclEvent(DriverEvent):
-    __slots__ = ("_aborts", "_timing", "handle", "stream")
-
-    def __init__(self, stream: AclStream, handle: Any, timing: bool) -> None:
-        self.stream = stream
-        self._timing = timing
-        self._aborts = stream.aborts
-        self.handle = handle
-
-    def __del__(self) -> None:
-        if hasattr(self, "handle"):
-            self.stream.device.dropped_events[self._timing].append(self.handle)
-
-    @property
-    def is_void(self) -> bool:
-        """Whether nothing is left that could ever complete it."""
-        return self._aborts != self.stream.aborts or self.stream.acl.is_gone
-
-    def query(self) -> bool:
-        acl, status = self.stream.acl, self.stream.acl.ffi.new("int32_t *")
-        with acl.on(self.stream.device.index):
-            acl.call("aclrtQueryEventStatus", self.handle, status)
-        return bool(status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE) or self.is_void
-
-    def synchronize(self, timeout: float | None, label: Label) -> bool:
-        stream, acl = self.stream, self.stream.acl
-        tolerated = (acl.c.ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, acl.c.ACL_ERROR_RT_STREAM_ABORT)
-
-        def attempt(ms: int) -> bool:
-            stream.raise_callback_error()
-            with acl.on(stream.device.index):
-                return self.is_void or not acl.call(
-                    "aclrtSynchronizeEventWithTimeout", self.handle, ms, tolerate=tolerated
-                )
-
-        return stream.device.wait_in_slices(attempt, timeout)
-
-    def elapsed_ms(self, end: AclEvent) -> float:
-        acl = self.stream.acl
-        with acl.on(self.stream.device.index):
-            return float(acl.get("aclrtEventElapsedTime", "float", self.handle, end.handle))
 
 
 class AclStream(DriverStream):
@@ -66,11 +24,15 @@ class AclStream(DriverStream):
         self.device = device
         self.acl = acl = device.acl
         self.aborts = 0
+        self.trouble: str | None = None
+        self._latest: Label | None = None
+        self._unconfirmed: Label | None = None
+        """The first work since ACL last reported this stream free of errors."""
         self._name = name
         self._on_failure = on_failure
         self._siblings = siblings
         self._callbacks: CallbackThread | None = None
-        self._awaited: deque[tuple[AclEvent, Label]] = deque()
+        self._awaited: deque[AclEvent] = deque()
         self._scratch: dict[str, tuple[int, int]] = {}
         self._unfenced: list[Callable[[], object]] = []
         self._fenced: deque[tuple[AclEvent, list[Callable[[], object]]]] = deque()
@@ -97,16 +59,36 @@ class AclStream(DriverStream):
                 self._users -= 1
                 self._state.notify_all()
 
+    def note(self, label: Label) -> None:
+        """Precedes all queueing."""
+        self.check_usable()
+        self._latest = label
+        self._unconfirmed = self._unconfirmed or label
+
+    def check_usable(self) -> None:
+        if self.trouble is not None:
+            raise AbortedError(f"stream {self._name!r} can no longer be used: {self.trouble}")
+        if self._callbacks is not None and self._callbacks.error is not None:
+            error, self._callbacks.error = self._callbacks.error, None
+            raise error
+
+    def give_up(self, trouble: str) -> None:
+        """From now on nothing here counts as finished, so no memory that it might still touch is reused."""
+        self.trouble = trouble
+
     def call(self, function: Callable[[], object], label: Label) -> None:
+        self.note(label)
         with self.current():
             self._callbacks = self._callbacks or CallbackThread(self.device, self.handle, self._name, self._on_failure)
             self._callbacks.launch(function, label)
 
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
+        self.note(label)
         with self.current():
             _copy.queue_copy(self, target, source, nbytes, kind, label)
 
     def elementwise(self, work: Elementwise, label: Label) -> None:
+        self.note(label)
         with self.current():
             _operators.queue_elementwise(self, work)
 
@@ -117,41 +99,63 @@ class AclStream(DriverStream):
         return event
 
     def wait(self, event: AclEvent, label: Label) -> None:
-        while self._awaited and self._awaited[0][0].query():
+        self.note(label)
+        event.stream.check_usable()
+        while self._awaited and self._awaited[0].is_complete():
             self._awaited.popleft()
         if not event.is_void:
             with self.current():
                 self.acl.call("aclrtStreamWaitEvent", self.handle, event.handle)
-            self._awaited.append((event, label))
+            self._awaited.append(event)
 
     def query(self) -> bool:
+        self.check_usable()
         with contextlib.suppress(ClosedError), self.current():
             if not self._is_idle():
                 self.device.run_watchdogs()
                 return False
-        return self._wait_once(1, self.aborts)  # a query alone does not report the errors of finished tasks
+        return self.synchronize(0, None)
 
     def _is_idle(self) -> bool:
         status = self.acl.ffi.new("int32_t *")
         self.acl.call("aclrtStreamQuery", self.handle, status)
         return bool(status[0] == self.acl.c.ACL_STREAM_STATUS_COMPLETE)
 
-    def synchronize(self, timeout: float | None, label: Label) -> bool:
-        return self.device.wait_in_slices(partial(self._wait_once, aborts=self.aborts), timeout)
+    def synchronize(self, timeout: float | None, label: Label | None) -> bool:
+        def attempt(ms: int) -> bool:
+            self.check_usable()
+            with contextlib.suppress(ClosedError), self.current():
+                return self._wait_once(ms)
+            return True
 
-    def _wait_once(self, ms: int, aborts: int) -> bool:
-        acl = self.acl
+        is_done = self.device.wait_in_slices(attempt, timeout)
+        if is_done:
+            self.collect_errors()
+        return is_done
+
+    def _wait_once(self, ms: int) -> bool:
+        acl, latest = self.acl, self._latest
         tolerated = (acl.c.ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, acl.c.ACL_ERROR_RT_STREAM_ABORT)
-        self.raise_callback_error()
-        with contextlib.suppress(ClosedError), self.current():
-            if aborts == self.aborts:
-                return not acl.call("aclrtSynchronizeStreamWithTimeout", self.handle, ms, tolerate=tolerated)
-        return True
+        try:
+            status = acl.call("aclrtSynchronizeStreamWithTimeout", self.handle, ms, tolerate=tolerated)
+        except DriverError as error:
+            if self._unconfirmed is None:
+                raise
+            error.args = (f"{error}; ACL does not say which task failed, so it is the one below or a later one",)
+            self._on_failure(self._unconfirmed, error)
+            self._unconfirmed = None
+            return self._is_idle()
+        if not status:
+            self._unconfirmed = None if self._latest is latest else self._latest
+        return not status or (status == acl.c.ACL_ERROR_RT_STREAM_ABORT and self._is_idle())
 
-    def raise_callback_error(self) -> None:
-        if self._callbacks is not None and self._callbacks.error is not None:
-            error, self._callbacks.error = self._callbacks.error, None
-            raise error
+    def collect_errors(self) -> None:
+        """A task's error surfaces only where its own stream is synchronized, so do that for the idle ones."""
+        for stream in list(self._siblings):
+            if stream.device is self.device and stream._unconfirmed is not None and stream.trouble is None:
+                with contextlib.suppress(ClosedError), stream.current():
+                    if stream._is_idle():
+                        stream._wait_once(1)
 
     def afterwards(self, release: Callable[[], object]) -> None:
         """Call `release`, with the device current, some time after the work queued so far has run."""
@@ -162,7 +166,7 @@ class AclStream(DriverStream):
     def _fence(self) -> None:
         self._fenced.append((self.record(False), self._unfenced))
         self._unfenced = []
-        while self._fenced and self._fenced[0][0].query():
+        while self._fenced and self._fenced[0][0].is_complete():
             for release in self._fenced.popleft()[1]:
                 release()
 
@@ -172,31 +176,42 @@ class AclStream(DriverStream):
         if size < nbytes:
             index, pinned, old = self.device.index, purpose == "host", address
             size = max(nbytes, 1 << 16)
-            address = _memory.allocate(self.acl, index, size, pinned=pinned)
+            try:
+                address = _memory.allocate(self.acl, index, size, pinned=pinned)
+            except OutOfMemoryError as error:
+                raise OutOfMemoryError(
+                    f"{error}. An operation needs {format_size(size)} of scratch memory outside the cache; call "
+                    "device.empty_cache(), or leave room with set_memory_fraction()"
+                ) from None
             self._scratch[purpose] = (address, size)
             if old:
                 self._unfenced.append(partial(_memory.free, self.acl, index, old, pinned=pinned))
                 self._fence()
         return address
 
-    def abort(self, label: Label, error: CommError) -> None:
-        """Fail the work of `label`, and kill all that is queued here and on streams that wait for this one."""
+    def abort(self, error: CommError, running: Label | None = None) -> None:
+        """Kill all that is queued here and on streams that wait for it, and fail the first task that is lost."""
         followers = [
-            (stream, waiting_at)
+            stream
             for stream in list(self._siblings)
-            for event, waiting_at in list(stream._awaited)
-            if event.stream is self and not event.query()
+            if any(event.stream is self and not event.is_complete() for event in list(stream._awaited))
         ]
-        self._on_failure(label, error)
+        first = running or self._unconfirmed
+        if first is not None:
+            self._on_failure(first, error)
+        self._unconfirmed = None
         self._awaited.clear()
-        # Chips before A2 cannot abort; there the stream stays busy until HCCL's own timeout.
-        with contextlib.suppress(ClosedError, DriverError), self.current():
-            self.acl.call("aclrtStreamAbort", self.handle)
+        try:
+            with contextlib.suppress(ClosedError), self.current():
+                self.acl.call("aclrtStreamAbort", self.handle)
+        except DriverError as refusal:  # chips before A2 cannot abort
+            self.give_up(f"{error}; and {refusal}")
+        else:
+            self.aborts += 1
             if self._callbacks is not None:
                 self._callbacks.forget_pending()
-        self.aborts += 1
-        for stream, waiting_at in dict(reversed(followers)).items():
-            stream.abort(waiting_at, error)
+        for stream in followers:
+            stream.abort(error)
 
     def close(self) -> None:
         with self._state:
@@ -206,7 +221,7 @@ class AclStream(DriverStream):
         self._awaited.clear()
         acl = self.acl
         with acl.on(self.device.index):
-            is_idle = self._is_idle()
+            is_idle = self.trouble is None and self._is_idle()
             if self._callbacks is not None:
                 self._callbacks.stop(is_idle=is_idle)
             acl.call("aclrtDestroyStream" if is_idle else "aclrtDestroyStreamForce", self.handle)

@@ -95,7 +95,7 @@ class CpuDriver(Driver):
     def resume(self, label: Label) -> None:
         self._uncleared.pop(label).clear()
 
-    def create_root_info(self, spans_hosts: bool) -> bytes:
+    def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
         hub: _Rendezvous
         if (self.settings.cpu_transport or ("mpi" if spans_hosts else "direct")) == "direct":
             hub = Hub()

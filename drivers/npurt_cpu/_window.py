@@ -47,16 +47,23 @@ class CpuWindow(DriverWindow):
         region, offset = self._ranks[rank]
         return region.bytes[offset : offset + region.nbytes]
 
+    def note(self, rank: int) -> Vector:
+        return self._ranks[rank][0].bytes[-1:]
+
     def signal(self, rank: int) -> None:
         # A socket call is a memory barrier, which a plain store to a flag is not on ARM.
         bell = self._ranks[rank][0].bell
         assert bell is not None
-        with contextlib.suppress(BlockingIOError, ConnectionError):  # it has rung enough, or nobody listens
+        try:
             _system.send(bell, b"!")
+        except BlockingIOError:  # it has rung enough, but a call that fails may be no barrier
+            self._listen()
+            self.signal(self._endpoint.rank)
+        except ConnectionError:  # nobody listens any more
+            pass
 
-    def wait(self, ready: Callable[[], bool], rank: int | None, label: Label) -> None:
+    def wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
         endpoint = self._endpoint
-        needed = endpoint.peers if rank is None else [rank]
         poller = select.poll()
         poller.register(self._ear, select.POLLIN)
         since, deserted, nap = time.monotonic(), None, 0.001
@@ -74,12 +81,12 @@ class CpuWindow(DriverWindow):
             for ending in endings.values():
                 if ending.kind != "closed":
                     raise endpoint.fail_because(ending, label)
-            if needed and all(peer in endings for peer in needed):
+            if endings and (absent := missed(set(endings))):
                 deserted = deserted or now
                 if now - deserted > _FAREWELL:
-                    raise endpoint.fail_because(endings[needed[0]], label)
+                    raise endpoint.fail_because(endings[min(absent)], label)
             if now - since > endpoint.member.timeout:
-                raise endpoint.time_out(label, "its peers' flags" if rank is None else f"rank {rank}")
+                raise endpoint.time_out(label, "its peers' flags")
         self._listen()  # the barrier between seeing a flag and reading its data
 
     def _listen(self) -> None:

@@ -24,7 +24,7 @@ def encode(message: Any) -> bytes:
 def decode(data: bytes | memoryview) -> Any:
     """Return the message, with tuples for arrays. Raises `ValueError` for anything else."""
     try:
-        return msgpack.unpackb(data, use_list=False)
+        return msgpack.unpackb(data, use_list=False, max_array_len=4 * MAX_RANKS)
     except (TypeError, msgpack.UnpackException) as error:
         raise ValueError(str(error)) from error
 

@@ -77,6 +77,8 @@ def attention_to_ffn(
         check_peer_size(name, sizes, rank, dimensions, FFN)
 
     def send(run: Run) -> None:
+        if run.is_stopped:  # before anything is read: a stopped operator's outputs may be among the inputs
+            return
         session, batch, layer = get_session(), get_batch(), get_layer()
         active = len(tokens) if mask is None else int(mask.sum())
         check_range("expert_ids", routed[:active], routed_count)
@@ -91,10 +93,11 @@ def attention_to_ffn(
         peers = {rank: run.peer(rank) for rank in (ffn_ranks if flags_all else np.unique(ranks).tolist())}
         rows = {rank: area.info()[session, batch] for rank, area in peers.items()}
         # A rank that gets no token is waited for too: were it a round behind, two flags would merge into one.
-        if run.is_stopped or not all(run.wait(partial(_is_free, row), rank) for rank, row in rows.items()):
+        if not all(run.wait(partial(_is_free, row), rank.__eq__) for rank, row in rows.items()):
             return
         base = (session * dimensions.micro_batches + batch) * dimensions.tokens * dimensions.slots
         run.area.info()[batch, active:] = 1
+        run.destinations[batch] = ranks
         for rank, row in rows.items():
             slots = np.flatnonzero(ranks == rank)
             copy_rows(peers[rank].records(payload.shape[1]), base + slots, payload, sources[slots])

@@ -22,6 +22,7 @@ from npurt.afd._context import (
     unpack,
 )
 from npurt.afd._station import EMPTY_ID, Binding, find_memory
+from npurt.afd._window import Link
 from npurt.driver import CopyKind, address_of
 from npurt.runtime._allocation import Span
 from npurt.runtime._arguments import describe
@@ -203,7 +204,9 @@ def _window_arguments(name: str, window: Array | int, size: int | None) -> tuple
 def _reset_flags(device: Device, address: int, known: Span | None, dimensions: Dimensions, side: int) -> None:
     if known is not None:
         known.note_host_access("the schedule context's initialization", is_write=True)
-        known.note_export()
+        link = known.note_export().attachment
+        if isinstance(link, Link):
+            link.announce(side)
     info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")
     if side == FFN:
         info.reshape(dimensions.sessions * dimensions.micro_batches, -1)[:, 2:] = EMPTY_ID

@@ -31,14 +31,15 @@ def take_sessions(run: Run, group_size: int, empty: int) -> tuple[Values, Values
 
     if group_size == count:
         batch = _rotation(run, POLLING_INDEX)
-        if run.wait(lambda: ready_groups()[0, batch]):
+        # While some sessions wait for their results, one that has left holds them all up.
+        if run.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any()):
             sessions, batches = np.arange(count), np.full(count, batch)
             run[POLLING_INDEX] = (batch + 1) % micro_batches
-    elif run.wait(lambda: ready_groups().any()):
+    elif run.wait(lambda: ready_groups().any(), lambda rank: False):
         ready = ready_groups().repeat(group_size, axis=0)
         sessions = np.flatnonzero(ready.any(axis=1))
         batches = ready.argmax(axis=1)[sessions]
-        run.wait(lambda: True)  # flags seen only in this last look need their barrier too
+        run.wait(lambda: True, bool)  # flags seen only in this last look need their barrier too
     rows = info[sessions, batches]
     info[sessions, batches, 2:] = empty
     run.signal()
@@ -51,7 +52,8 @@ def take_results(run: Run) -> bool:
     """Wait for every result of the next micro-batch, free their flags and move on. False means stopped."""
     batch = (_rotation(run, MICRO_BATCH_ID) + 1) % run.dimensions.micro_batches
     flags = run.area.info()[batch]
-    if not run.wait(lambda: (flags == 1).all()):
+    owing = run.destinations.get(batch, np.empty(0, np.int32))
+    if not run.wait(lambda: (flags == 1).all(), lambda rank: rank in owing[flags.ravel()[: len(owing)] != 1]):
         return False
     flags[...] = 0
     run[MICRO_BATCH_ID] = batch

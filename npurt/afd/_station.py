@@ -171,6 +171,7 @@ class Run:
         self._origin_flag = origin.borrow(writable=False).view(np.uint32)[RUN_FLAG // 4 :]
         self._workspace = station.workspace.borrow(writable=True)
         self._handle = None if station.link is None else station.link.handle
+        self.destinations = {} if station.link is None else station.link.destinations
 
     def __getitem__(self, offset: int) -> int:
         return int(self._words[offset // 4])
@@ -201,14 +202,26 @@ class Run:
             for peer in range(len(self._handle.sizes)) if rank is None else [rank]:
                 self._handle.signal(peer)
 
-    def wait(self, is_ready: Callable[[], object], rank: int | None = None) -> bool:
-        """Sleep until `is_ready()`. Return false if the context was stopped, ready or not."""
+    def other_side(self) -> set[int]:
+        """Return the ranks that are not known to be on this one's side."""
+        assert self._handle is not None
+        return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.area.side}
+
+    def wait(self, is_ready: Callable[[], object], is_needed: Callable[[int], object]) -> bool:
+        """Sleep until `is_ready()`. Return false if the context was stopped, ready or not.
+
+        It fails once a rank that `is_needed` has left, or all of the other side have.
+        """
+
+        def missed(gone: set[int]) -> set[int]:
+            others = self.other_side()
+            return others if others <= gone else set(filter(is_needed, gone & others))
 
         def is_over() -> bool:
             return self.is_stopped or bool(is_ready())
 
         if self._handle is not None:
-            self._handle.wait(is_over, rank, self._label)
+            self._handle.wait(is_over, missed, self._label)
             return not self.is_stopped
         began = time.monotonic()  # a plain array: nobody rings, so look ever less often
         while not is_over():

@@ -23,6 +23,12 @@ class Link(NamedTuple):
 
     comm: Communicator
     handle: DriverWindow
+    destinations: dict[int, np.ndarray[Any, Any]]
+    """On the attention side, by micro-batch: the rank that each slot's token last went to."""
+
+    def announce(self, side: int) -> None:
+        """Let peers know this rank's side, so that they can tell whether its leaving strands them."""
+        self.handle.note(self.comm.rank)[0] = 1 + side
 
 
 class Window(Local):
@@ -53,7 +59,7 @@ class Window(Local):
 
         mark = channel.submit(lane, "Window", (), (), launch)
         allocation = Allocation(runtime, channel.device, handles[0].address, nbytes, call_site(), release)
-        allocation.attachment = Link(comm, handles[0])
+        allocation.attachment = Link(comm, handles[0], {})
         allocation.uses[lane] = mark.point.position
         self._array = wrap(Array, Span(Owner(allocation), allocation.address, (nbytes,), np.dtype(np.int8)))
         self._array._span.note_export()

@@ -87,7 +87,7 @@ class Communicator(Local):
         launch = find_launch()
         if not isinstance(device, Device):
             device = Device(launch.device_index(current().driver.device_count()) if device is None else device)
-        root_info = share_root_info(launch, _peer_timeout(timeout))
+        root_info = share_root_info(launch, device.index, _peer_timeout(timeout))
         return cls(
             root_info,
             rank=launch.rank,
@@ -244,7 +244,7 @@ class Communicator(Local):
         # A new root info serves where HCCL's own sub-communicators do not: they cannot be nested.
         letter = b""
         if group and group[0] == self.rank:
-            letter = bytes(create_root_info(spans_hosts=self._channel.handle.spans_hosts))
+            letter = bytes(create_root_info(self.device.index, spans_hosts=self._channel.handle.spans_hosts))
         envelope = len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
         envelopes = self._share(np.frombuffer(envelope, np.uint8))
         if not group:

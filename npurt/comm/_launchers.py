@@ -80,12 +80,12 @@ def find_launch() -> Launch:
     return Launch("none", 0, 1, 0, False)
 
 
-def share_root_info(launch: Launch, timeout: float) -> RootInfo:
+def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
     """Create a root info on rank 0, and return it on every rank."""
     if launch.size == 1:
-        return create_root_info(spans_hosts=False)
+        return create_root_info(device, spans_hosts=False)
     carry = _choose_carrier(launch)
-    letter = bytes(create_root_info(spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
+    letter = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
     return RootInfo.from_bytes(carry(_meeting.Meeting(launch.rank, launch.size, letter, timeout)))
 
 

@@ -31,7 +31,7 @@ class RootInfo:
     @classmethod
     def create(cls) -> RootInfo:
         """Open the rendezvous for a new communicator in this process."""
-        return create_root_info(spans_hosts=False)
+        return create_root_info(None, spans_hosts=False)
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview, /) -> RootInfo:
@@ -70,7 +70,7 @@ def _make(driver: str, payload: bytes) -> RootInfo:
     return info
 
 
-def create_root_info(*, spans_hosts: bool) -> RootInfo:
+def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
     runtime = current()
     runtime.require(Capability.COMMUNICATION, "RootInfo")
-    return _make(runtime.settings.driver, runtime.driver.create_root_info(spans_hosts))
+    return _make(runtime.settings.driver, runtime.driver.create_root_info(device, spans_hosts))

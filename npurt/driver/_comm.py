@@ -65,12 +65,17 @@ class DriverWindow(ABC):
         """Return the bytes of `rank`'s window, to put data in."""
 
     @abstractmethod
+    def note(self, rank: int) -> np.ndarray[Any, Any]:
+        """Return one more byte of `rank`, at first 0, that lies outside its window."""
+
+    @abstractmethod
     def signal(self, rank: int) -> None:
         """Make earlier writes visible to `rank` before later ones, and wake its waits."""
 
     @abstractmethod
-    def wait(self, ready: Callable[[], bool], rank: int | None, label: Label) -> None:
-        """Sleep until `ready()`, which `rank` (or any peer) will bring about, or raise a `CommError`."""
+    def wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
+        """Sleep until `ready()`, or raise a `CommError`: for the timeout, for a peer that failed, or for
+        peers that left in good order, if `missed` picks any of those."""
 
     @abstractmethod
     def close(self) -> None:

@@ -151,7 +151,7 @@ class Driver(ABC):
     """A kind of device. Register a subclass under the entry-point group `npurt.drivers`.
 
     The constructor raises `DriverError` if the driver cannot work here, saying what to do about it.
-    Where a method takes `device: int | None`, `None` means pinned host memory.
+    Where a method for memory takes `device: int | None`, `None` means pinned host memory.
     """
 
     seam_version: ClassVar[int]
@@ -193,8 +193,8 @@ class Driver(ABC):
         """With `VIRTUAL_MEMORY` or `HOST_VIRTUAL_MEMORY`."""
         raise UnsupportedError("this driver has no virtual memory")
 
-    def create_root_info(self, spans_hosts: bool) -> bytes:
-        """With `COMMUNICATION`: open a rendezvous for one communicator, and return how to find it."""
+    def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
+        """With `COMMUNICATION`: open a rendezvous, from the creator's device if it has one. Return its address."""
         raise UnsupportedError("this driver has no communicators")
 
     def join(self, root_info: bytes, member: Membership, label: Label) -> DriverComm:

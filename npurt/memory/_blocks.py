@@ -110,6 +110,10 @@ class Pool:
         self.segments[address] = block = Block(self, address, size, state)
         return block
 
+    def origin_of(self, block: Block) -> int:
+        """Return where the block's segment starts."""
+        return max(address for address in self.segments if address <= block.address)
+
     def free_blocks(self, at_least: int = 0) -> Iterator[Block]:
         """Iterate over free blocks, smallest first and then by address."""
         return map(self._free.__getitem__, self._order.irange(at_least << 64))

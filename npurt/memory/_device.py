@@ -147,7 +147,7 @@ class DeviceAllocator:
         pool.remove(block)
         if self._expanders:
             alignment = self._options.base_addr_aligned
-            gap = -block.address % alignment if alignment and size >= 2 * MIB else 0
+            gap = (pool.origin_of(block) - block.address) % alignment if alignment and size >= 2 * MIB else 0
             return pool.carve(block, gap if gap + size <= block.size else 0, size, State.USED)
         rest = block.size - size
         if not (rest >= BLOCK_STEP if pool.is_small else rest > MIB and size < self._options.max_split_size):

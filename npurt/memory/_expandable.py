@@ -62,7 +62,7 @@ class Expander:
     def shrink(self, block: Block) -> None:
         """Turn the whole granules of a free block into a hole."""
         pool = block.pool
-        origin = max(address for address in pool.segments if address <= block.address)
+        origin = pool.origin_of(block)
         start = origin + round_up(block.address - origin, self._granule)
         size = (block.address + block.size - start) // self._granule * self._granule
         if size <= 0:

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from npurt.config import parse_bool
 from npurt.errors import ConfigError, ConfigWarning
 
 MIB = 1 << 20
@@ -50,6 +49,18 @@ def _integer(text: str, low: int = 0, high: float = math.inf) -> int:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"expected a whole number {bounds}, without a unit")
     return int(text)
+
+
+def _boolean(text: str) -> bool:
+    if text not in ("True", "False"):
+        raise ValueError("write True or False, exactly so; torch_npu takes no other spelling")
+    return text == "True"
+
+
+def _alignment(text: str) -> int:
+    if text != text.lstrip("0") and text != "0":
+        raise ValueError("torch_npu takes no leading zero here")
+    return _integer(text, 0, 16) << 10
 
 
 def _megabytes(low: int = 0, high: float = math.inf) -> Callable[[str], int]:
@@ -105,22 +116,22 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "max_non_split_rounding_mb": _megabytes(),
     "large_segment_size_mb": _megabytes(11),
     "segment_size_mb": _megabytes(20, 512),
-    "base_addr_aligned_kb": lambda text: _integer(text, 0, 16) << 10,
+    "base_addr_aligned_kb": _alignment,
     "page_size": _page_size,
     "roundup_power2_divisions": _divisions,
     "garbage_collection_threshold": lambda text: _fraction(text, inclusive=False),
     "per_process_memory_fraction": lambda text: _fraction(text, inclusive=True),
-    "expandable_segments": parse_bool,
-    "multi_stream_lazy_reclaim": parse_bool,
-    "throw_on_npumalloc_oom": parse_bool,
-    "pin_memory_expandable_segments": parse_bool,
+    "expandable_segments": _boolean,
+    "multi_stream_lazy_reclaim": _boolean,
+    "throw_on_npumalloc_oom": _boolean,
+    "pin_memory_expandable_segments": _boolean,
     "pinned_max_round_threshold_mb": _megabytes(),
     "pinned_max_cached_size_mb": _megabytes(),
 }
 _WITHOUT_EFFECT: dict[str, Callable[[str], Any]] = {
-    "release_lock_on_npumalloc": parse_bool,
-    "pinned_use_background_threads": parse_bool,
-    "pinned_mem_register": parse_bool,
+    "release_lock_on_npumalloc": _boolean,
+    "pinned_use_background_threads": _boolean,
+    "pinned_mem_register": _boolean,
     "pinned_reserve_segment_size_mb": _megabytes(),
 }
 
@@ -128,7 +139,7 @@ _WITHOUT_EFFECT: dict[str, Callable[[str], Any]] = {
 def parse_options(variable: str, text: str) -> Options:
     """Read the string that `variable` holds, or raise a `ConfigError` that names the option at fault."""
     try:
-        values = _read_pairs("".join(text.split()).lower())
+        values = _read_pairs("".join(text.split()))
         _check_together(values)
     except ValueError as error:
         raise ConfigError(f"{variable}={text[:200]!r}: {error}") from None
@@ -151,7 +162,9 @@ def _read_pairs(text: str) -> dict[str, Any]:
             raise ValueError(f"cannot read {text[position:][:60]!r}; write option:value pairs with commas between")
         key, value = match.groups()
         if key not in parsers:
-            raise ValueError(f"{key[:60]!r} is not an option; the options are {', '.join(sorted(parsers))}")
+            raise ValueError(
+                f"{key[:60]!r} is not an option; the options, in lower case, are {', '.join(sorted(parsers))}"
+            )
         try:
             values[key] = parsers[key](value)
         except ValueError as error:

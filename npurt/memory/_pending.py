@@ -29,7 +29,9 @@ class PendingFrees(Generic[_B]):
         """Take a freed block. Uses that `owner`, the only stream to reuse it, comes after do not count."""
         block.state = State.PENDING
         for stream, position in uses.items():
-            if not (owner is not None and owner.follows(stream, position)) and not stream.has_finished(position):
+            if owner is not None and owner.follows(stream, position):
+                continue
+            if None in self._queues or not stream.has_finished(position):  # nothing overtakes in the host's queue
                 block.waits += 1
                 key = stream if self._per_stream else None
                 self._queues.setdefault(key, deque()).append((stream, position, block))

@@ -149,18 +149,42 @@ def test_a_stop_in_mid_wait_reports_no_tokens_and_waiting_burns_no_cpu(spawn):
     assert spawn(program, 4) == [(-1, True)] * 2 + [(0, True)] * 2
 
 
-@pytest.mark.parametrize("how", ["dies", "returns"])
+@pytest.mark.parametrize("how", ["dies", "returns", "strands a session", "owes a result"])
 def test_a_peer_that_is_gone_ends_the_wait(npurt_spawn, tmp_path, how):
+    waiting = {"dies": (1, 2, 3), "returns": (2, 3), "strands a session": (1, 2, 3), "owes a result": (0, 1, 2)}[how]
+    culprit = min(set(range(4)) - set(waiting))
+
     def program(comm):
-        holder, _ = set_up(comm)
-        if comm.rank == 2:
-            error = error_of(afd.ffn_worker_scheduler_(holder.get_schedule_context_tensor()).numpy)
-            (tmp_path / "error").write_text(repr(error))
-        elif comm.rank == 0 and how == "dies":
+        holder, window = set_up(comm)
+        device, context = comm.device, holder.get_schedule_context_tensor()
+        if comm.rank == culprit and how == "dies":
             os.kill(os.getpid(), signal.SIGKILL)
+        if comm.rank not in waiting:
+            return
+        if comm.rank < 2:
+            x, ids, table = map(device.asarray, (*inputs(0, 0, "float16", ROUTED)[:2], np.array([TABLE], "int32")))
+            afd.attention_to_ffn(holder, window, x, comm.rank, 0, 0, ids, table, ROUTED, ffn_start_rank_id=2)
+            afd.attention_worker_scheduler_(context)
+        for _ in range(2 * (comm.rank >= 2)):
+            afd.ffn_worker_scheduler_(context, sync_group_size=2)
+        (tmp_path / str(comm.rank)).write_text(repr(error_of(context.numpy)))
 
     error_of(npurt_spawn, program, 4, mode="process")
-    assert_names((tmp_path / "error").read_text(), "PeerError", "ffn_worker_scheduler_ at", "rank 0")
+    for rank in waiting:
+        assert_names((tmp_path / str(rank)).read_text(), "PeerError", "_worker_scheduler_ at", f"rank {culprit} ")
+
+
+def test_a_stopped_operators_outputs_can_feed_the_next(npurt_spawn):
+    def program(comm):
+        holder, window = set_up(comm)
+        holder.stop_schedule()
+        if comm.rank < 2:
+            y, layer = afd.attention_worker_combine(holder, comm.device.zeros((TOKENS, 2)), 0, HIDDEN)
+            ids, table = comm.device.zeros((TOKENS, 2), "int32"), comm.device.asarray([TABLE], "int32")
+            afd.attention_to_ffn(holder, window, y, 0, 0, layer, ids, table, ROUTED, ffn_start_rank_id=2)
+        return error_of(comm.device.synchronize)
+
+    assert npurt_spawn(program, 4) == [None] * 4
 
 
 @pytest.mark.parametrize(

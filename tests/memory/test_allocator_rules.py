@@ -113,7 +113,7 @@ def test_lazy_reclaim_polls_only_after_a_failed_search(device, stream):
         ("roundup_power2_divisions:[2:1,8:2,>:4]", 9, 12, 12),
         ("roundup_power2_divisions:[2:1,8:2,>:4]", 17, 20, 20),
         ("roundup_power2_divisions:[2:8,8:2,>:4]", 5.25, 5.25, 20),
-        (" Expandable_Segments : true , ", 3, 3, 20),
+        (" expandable_segments : True , ", 3, 3, 20),
     ],
 )
 def test_sizes_under_each_option(text, request_mb, block_mb, reserved_mb):
@@ -123,7 +123,7 @@ def test_sizes_under_each_option(text, request_mb, block_mb, reserved_mb):
         assert sizes == (block_mb * MIB, reserved_mb * MIB)
 
 
-@pytest.mark.parametrize(("kilobytes", "gap"), [(0, 0), (4, 3584), (16, 15872)])
+@pytest.mark.parametrize(("kilobytes", "gap"), [(0, 0), (4, 3584), (12, 3584), (16, 15872)])
 def test_base_address_alignment(kilobytes, gap):
     with fresh_runtime(alloc_conf=f"expandable_segments:True,base_addr_aligned_kb:{kilobytes}"):
         first, second = npurt.Device(0).empty(2 * MIB, "uint8"), npurt.Device(0).empty(2 * MIB, "uint8")
@@ -223,6 +223,7 @@ def test_a_cached_pinned_block_is_never_too_small(npurt_runtime):
         "max_split_size_mb:32,large_segment_size_mb:40",
         "max_split_size_mb:64,expandable_segments:True",
         "expandable_segments:",
+        "expandable_segments:true",
         "expandable_segments:True;page_size:1g",
         "garbage_collection_threshold:1",
         "roundup_power2_divisions:3",

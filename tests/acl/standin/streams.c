@@ -62,7 +62,7 @@ static int destroy(Stream *stream, bool kills) {
 
 int aclrtDestroyStream(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return destroy(stream, false); }
 int aclrtDestroyStreamForce(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return destroy(stream, true); }
-int aclrtStreamAbort(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return drain(stream, true), 0; }
+int aclrtStreamAbort(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return getenv("STANDIN_NO_ABORT") ? 207000 : (drain(stream, true), 0); }
 
 int aclrtStreamQuery(Stream *stream, int *is_busy) {
     ENTER(true, status);

@@ -1,0 +1,64 @@
+"""Events."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from npurt.driver import DriverEvent, Label
+
+if TYPE_CHECKING:
+    from npurt_acl._stream import AclStream
+
+
+class AclEvent(DriverEvent):
+    __slots__ = ("_aborts", "_is_reliable", "_timing", "handle", "stream")
+
+    def __init__(self, stream: AclStream, handle: Any, timing: bool) -> None:
+        self.stream = stream
+        self._timing = timing
+        self._aborts = stream.aborts
+        self._is_reliable = stream.trouble is None
+        self.handle = handle
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self.stream.device.dropped_events[self._timing].append(self.handle)
+
+    @property
+    def is_void(self) -> bool:
+        """Whether nothing is left that could ever complete it."""
+        return self._aborts != self.stream.aborts or self.stream.acl.is_gone
+
+    def is_complete(self) -> bool:
+        acl, status = self.stream.acl, self.stream.acl.ffi.new("int32_t *")
+        with acl.on(self.stream.device.index):
+            acl.call("aclrtQueryEventStatus", self.handle, status)
+        return self._is_reliable and (status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE or self.is_void)
+
+    def query(self) -> bool:
+        if not self.is_complete():
+            self.stream.device.run_watchdogs()
+            return False
+        self.stream.collect_errors()
+        return True
+
+    def synchronize(self, timeout: float | None, label: Label) -> bool:
+        stream, acl = self.stream, self.stream.acl
+        tolerated = (acl.c.ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, acl.c.ACL_ERROR_RT_STREAM_ABORT)
+
+        def attempt(ms: int) -> bool:
+            stream.check_usable()
+            with acl.on(stream.device.index):
+                return self.is_void or not acl.call(
+                    "aclrtSynchronizeEventWithTimeout", self.handle, ms, tolerate=tolerated
+                )
+
+        is_done = stream.device.wait_in_slices(attempt, timeout)
+        if is_done:
+            stream.collect_errors()
+        return is_done
+
+    def elapsed_ms(self, end: AclEvent) -> float:
+        acl = self.stream.acl
+        with acl.on(self.stream.device.index):
+            return float(acl.get("aclrtEventElapsedTime", "float", self.handle, end.handle))
