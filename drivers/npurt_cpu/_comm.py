@@ -71,8 +71,14 @@ class CpuComm(DriverComm):
     def _submit(self, stream: CpuStream, operation: Callable[[], None], label: Label) -> None:
         endpoint = self._endpoint
         self._detector.note_user(stream.device)
-        endpoint.operations.append((stream, label))
-        stream.submit(partial(self._run, operation, label), label, partial(self._skip, label))
+        entry, before = (stream, label), stream.queued
+        try:
+            endpoint.operations.append(entry)
+            stream.submit(partial(self._run, operation, label), label, partial(self._skip, label))
+        except BaseException:  # Ctrl-C
+            if stream.queued == before and entry in endpoint.operations:
+                endpoint.operations.remove(entry)
+            raise
 
     def _run(self, operation: Callable[[], None], label: Label) -> None:
         endpoint = self._endpoint

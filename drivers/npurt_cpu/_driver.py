@@ -93,7 +93,9 @@ class CpuDriver(Driver):
         return stream
 
     def resume(self, label: Label) -> None:
-        self._uncleared.pop(label).clear()
+        if label in self._uncleared:
+            self._uncleared[label].clear()
+            del self._uncleared[label]
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
         hub: _Rendezvous

@@ -17,6 +17,7 @@ from npurt_cpu._roster import Hello, Root, Roster, refusal
 from npurt_cpu._wire import MAX_MESSAGE, MAX_RANKS, encode
 
 _STRANGER_SECONDS = 5.0
+_LINGER_SECONDS = 60.0
 _MAX_STRANGERS = MAX_RANKS
 
 
@@ -49,7 +50,7 @@ class Hub:
 
     def _serve(self) -> None:
         try:
-            while (self._untold > 0 if self._error else not self._roster.is_complete) and self._serve_once():
+            while self._is_wanted() and self._serve_once():
                 pass
             self._listener.close()
             if self._error is None and self._roster.is_complete:
@@ -63,11 +64,16 @@ class Hub:
                 connection.close()
             _system.remove_address(self.root.address)
 
+    def _is_wanted(self) -> bool:
+        if self._error is None:
+            return not self._roster.is_complete
+        return self._untold > 0 and time.monotonic() < self._roster.deadline
+
     def _serve_once(self) -> bool:
         with selectors.PollSelector() as selector:
             for connection in (*self._guests, *self._strangers, self._listener, self._alarm):
                 selector.register(connection, selectors.EVENT_READ, connection)
-            deadlines = [*self._strangers.values(), *[self._roster.deadline] * bool(self._guests)]
+            deadlines = [*self._strangers.values(), self._roster.deadline]
             ready = [key.data for key, _ in selector.select(min([3600, *(d - time.monotonic() for d in deadlines)]))]
         try:
             for connection in ready:
@@ -117,6 +123,7 @@ class Hub:
     def _refuse_all(self, error: CommError) -> None:
         if self._error is None:
             self._error = error
+            self._roster.deadline = time.monotonic() + _LINGER_SECONDS
             self._untold = max((hello.size for hello, _ in self._guests.values()), default=0)
         for connection in list(self._guests):
             with contextlib.suppress(OSError):

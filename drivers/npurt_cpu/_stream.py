@@ -29,6 +29,8 @@ _tickets = itertools.count(1)
 
 host_waits: dict[int, Wait] = {}
 """What each blocked host thread waits for, by thread identity."""
+_SHORT_WAIT = 5.0
+"""A wait with no longer a timeout is about to end by itself, so it is no part of a deadlock."""
 
 
 class Fault:
@@ -164,7 +166,8 @@ class CpuStream(DriverStream):
     def close(self) -> None:
         self._is_closed = True
         self._tasks.put(None)
-        if self.query():
+        # Joining from a thread that `threading` does not know would leave a dummy entry in it for good.
+        if self.query() and any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
             self._thread.join()
 
     def block_host(self, ticket: int, timeout: float | None, label: Label) -> bool:
@@ -172,7 +175,8 @@ class CpuStream(DriverStream):
             return True
         thread = threading.get_ident()
         try:
-            host_waits[thread] = Wait(label, self, ticket, time.monotonic())
+            if timeout is None or timeout > _SHORT_WAIT:
+                host_waits[thread] = Wait(label, self, ticket, time.monotonic())
             return self.block(ticket, timeout)
         finally:
             host_waits.pop(thread, None)

@@ -12,7 +12,7 @@ import runpy
 import sys
 import threading
 import traceback
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 
 def _die_with_launcher(line: int) -> None:
@@ -50,7 +50,12 @@ def _main(line: int, kind: str, target: str, arguments: list[str]) -> None:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         sys.path[0] = os.path.dirname(os.path.realpath(target))
-        runpy.run_path(target, run_name="__main__")
+        # Unlike runpy's, this module stays `__main__` for threads and exit hooks that outlive its top level.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = os.path.abspath(target)
+        with open(target, "rb") as file:
+            code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
+        exec(code, vars(main))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     options.is_module |= options.script == "npurt"  # as in `npurt run -n 2 npurt bench all_reduce`
-    if not options.is_module and not os.path.exists(options.script):
+    if not options.is_module and not os.path.isfile(options.script):
         raise ValueError(f"there is no file {options.script!r}; name a Python script, or a module with -m")
     if Settings().driver == "cpu":
         current().device(options.ranks - 1)

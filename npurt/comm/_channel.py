@@ -25,10 +25,11 @@ class Channel:
         self.member = member
         self.rank, self.size, self.timeout = member.rank, member.size, member.timeout
         self.traffic = Traffic(hashlib.sha256(root_info).hexdigest()[:12], member.rank)
-        self.site = call_site()
+        self.site, self.creator = call_site(), threading.current_thread()
         self.is_closed = self.is_dropped = False
         self._lock = threading.Lock()
         self._last: Mark | None = None
+        self._unrecorded: Lane | None = None
         self._window_work: dict[Lane, Mark] = {}
         self._own_lane: Lane | None = None
         self._abortion: CommError | None = None
@@ -68,8 +69,16 @@ class Channel:
     ) -> Mark:
         with self._lock:
             self.check_open()
-            enqueue(lane, name, reads, writes, launch, self._last, traffic or self.traffic)
-            self._last = lane.record()
+            stray = self._unrecorded  # Ctrl-C can come between queueing an operation and recording its end
+            if stray and not stray.is_closed and (self._last is None or stray.follows(*self._last.point[:2])):
+                self._last = stray.record()
+            self._unrecorded = lane
+            try:
+                enqueue(lane, name, reads, writes, launch, self._last, traffic or self.traffic)
+            except Exception:
+                self._unrecorded = None
+                raise
+            self._last, self._unrecorded = lane.record(), None
             return self._last
 
     def note_window_work(self, lane: Lane) -> None:

@@ -15,8 +15,8 @@ from npurt.runtime._allocation import Span, allocate_device
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._buffer import wrap
-from npurt.runtime._door import host_wait
-from npurt.runtime._lane import Lane
+from npurt.runtime._door import await_result
+from npurt.runtime._lane import Lane, Mark
 from npurt.runtime._stream import Stream, lane_for
 
 _OPS = ("sum", "prod", "min", "max", "avg")
@@ -64,7 +64,7 @@ class Call:
         recv: Span | None,
         send_counts: Sequence[int] = (),
         recv_counts: Sequence[int] = (),
-    ) -> None:
+    ) -> Mark:
         known = send or recv
         dtype = _BYTE if known is None else known.dtype
         work = Collective(
@@ -81,12 +81,11 @@ class Call:
         )
         reads, writes = (send,) if send else (), (recv,) if recv else ()
         if self.op == "avg" and send is not None:
-            self._queue_average(work._replace(op="sum"), send, recv)
-        else:
-            launch = functools.partial(self.channel.handle.collective, self.lane.handle, work)
-            self.channel.submit(self.lane, self.name, reads, writes, launch)
+            return self._queue_average(work._replace(op="sum"), send, recv)
+        launch = functools.partial(self.channel.handle.collective, self.lane.handle, work)
+        return self.channel.submit(self.lane, self.name, reads, writes, launch)
 
-    def _queue_average(self, work: Collective, send: Span, recv: Span | None) -> None:
+    def _queue_average(self, work: Collective, send: Span, recv: Span | None) -> Mark:
         """Sum, then divide. Half types go through float32, so that they neither overflow nor round twice."""
         before: list[Elementwise] = []
         after: list[Elementwise] = []
@@ -109,7 +108,7 @@ class Call:
             for step in after if work.recv else ():
                 stream.elementwise(step, label)
 
-        self.channel.submit(self.lane, self.name, (send,), writes, launch)
+        return self.channel.submit(self.lane, self.name, (send,), writes, launch)
 
 
 def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
@@ -278,5 +277,4 @@ def _element_counts(channel: Channel, name: str, counts: Sequence[int] | None, r
 
 def barrier(channel: Channel, stream: Stream | None) -> None:
     call = Call(channel, "barrier", stream, ())
-    call.queue(0, None, None)
-    host_wait("barrier", call.lane.here(), call.lane.handle)
+    await_result("barrier", call.lane, call.queue(0, None, None).point.position)

@@ -18,7 +18,7 @@ from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
 from npurt.runtime._array import Array
 from npurt.runtime._copy import read_now
 from npurt.runtime._device import Device
-from npurt.runtime._door import host_wait
+from npurt.runtime._door import await_result
 from npurt.runtime._failure import summarize
 from npurt.runtime._lifecycle import current
 from npurt.runtime._site import call_site
@@ -267,8 +267,7 @@ class Communicator(Local):
             self.device.empty((self.size, values.size), values.dtype)._span,
         )
         call = _collectives.Call(self._channel, "split", lane, [send, recv])
-        call.queue(send.size, send, recv)
-        host_wait("split", lane.here(), lane.handle)
+        await_result("split", lane, call.queue(send.size, send, recv).point.position)
         return read_now(recv)
 
 

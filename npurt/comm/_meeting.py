@@ -16,8 +16,10 @@ import time
 from collections.abc import Callable, Collection, Iterator
 
 from npurt.comm._root_info import MAX_BYTES
+from npurt.comm._spawn import GRACE
 from npurt.driver import format_ranks, format_site
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError
+from npurt.runtime._lifecycle import after_crash
 from npurt.runtime._site import call_site
 
 LAUNCHER_REQUEST = struct.Struct("<d")
@@ -34,6 +36,14 @@ Carrier = Callable[["Meeting"], bytes]
 
 def has_mpi() -> bool:
     return importlib.util.find_spec("mpi4py") is not None
+
+
+def _abort_mpi_job() -> None:
+    """A rank that crashed would otherwise sit in `MPI_Finalize` until all the others end."""
+    from mpi4py.run import set_abort_status
+
+    set_abort_status(1)
+    time.sleep(GRACE)
 
 
 class Meeting:
@@ -79,6 +89,7 @@ class Meeting:
                 f'mpiexec started this rank, but mpi4py cannot be loaded ({error}); run `pip install ".[mpi]"` in '
                 "npurt's folder, or export MASTER_ADDR and MASTER_PORT"
             ) from error
+        after_crash.add(_abort_mpi_job)
         world = MPI.COMM_WORLD
         if world.size != self._size:
             raise ConfigError(

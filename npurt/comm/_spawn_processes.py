@@ -26,7 +26,7 @@ from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
 from npurt.config import job_environment
-from npurt.errors import NpurtError, PeerError
+from npurt.errors import CommError, NpurtError, PeerError
 from npurt.runtime._failure import summarize
 from npurt.runtime._lifecycle import end_current, report
 
@@ -55,25 +55,50 @@ def _pickle_by_value(value: object) -> bytes:
     return stream.getvalue()
 
 
-class _Parcel:
-    """Arrives as bytes. It is packed while the process starts, the only time that locks and queues can be."""
+class _Parcels:
+    """Packs the function and its arguments while a process starts, the only time that locks and queues can be.
 
-    def __init__(self, name: str, value: object) -> None:
-        self._name = name
-        self._value = value
+    They travel separately afterwards: multiprocessing hangs if a child dies with much of its own data unread.
+    """
 
-    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
-        with contextlib.suppress(Exception):
-            data = bytes(ForkingPickler.dumps(self._value))
-            if _is_main_importable() or b"__main__" not in data:
-                return bytes, (data,)
-        try:
-            return bytes, (_pickle_by_value(self._value),)  # a lambda, or something typed in a notebook
-        except Exception as error:
-            raise TypeError(
-                f"spawn: {self._name} cannot be sent to another process ({summarize(error)}); pass plain data, "
-                "or use mode='thread'"
-            ) from error
+    def __init__(self, **values: object) -> None:
+        self._values = values
+        self.packed: list[list[bytes]] = []
+
+    def __reduce__(self) -> tuple[type[int], tuple[()]]:
+        self.packed = [_pack(name, value) for name, value in self._values.items()]
+        return int, ()
+
+
+def _pack(name: str, value: object) -> list[bytes]:
+    """Return pickles to try in turn: by name, and by value for what a child may not find under its name."""
+    pickles = []
+    with contextlib.suppress(Exception):
+        data = bytes(ForkingPickler.dumps(value))
+        if b"__main__" not in data:
+            return [data]
+        pickles += [data] * _is_main_importable()
+    try:
+        return [*pickles, _pickle_by_value(value)]
+    except Exception as error:
+        if pickles:
+            return pickles
+        raise TypeError(
+            f"spawn: {name} cannot be sent to another process ({summarize(error)}); pass plain data, "
+            "or use mode='thread'"
+        ) from error
+
+
+def _unpack(pickles: list[bytes]) -> Any:
+    for data in pickles[:-1]:
+        with contextlib.suppress(AttributeError):  # it was defined under the `__main__` guard
+            return pickle.loads(data)
+    return pickle.loads(pickles[-1])
+
+
+def _deliver(pipe: Connection, parcels: list[list[bytes]]) -> None:
+    with contextlib.suppress(OSError), pipe:
+        pipe.send(parcels)
 
 
 def _is_main_importable() -> bool:
@@ -96,7 +121,8 @@ def _hiding_unreadable_main() -> Iterator[None]:
 
 class ProcessTeam:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
-        self._job = (size, root_info, job_environment(), _Parcel("fn", function), _Parcel("args", args))
+        self._parcels = _Parcels(fn=function, args=args)
+        self._job = (size, root_info, job_environment(), self._parcels)
         self._processes: list[BaseProcess] = []
         self._pipes: dict[Connection, int] = {}
 
@@ -104,10 +130,12 @@ class ProcessTeam:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
         self._pipes[reader] = rank
-        process = context.Process(target=_run_rank, args=(writer, rank, *self._job), name=f"npurt rank {rank}")
-        with writer, _hiding_unreadable_main():
+        inbox, outbox = context.Pipe(duplex=False)
+        process = context.Process(target=_run_rank, args=(inbox, writer, rank, *self._job), name=f"npurt rank {rank}")
+        with inbox, writer, _hiding_unreadable_main():
             process.start()
         self._processes.append(process)
+        threading.Thread(target=_deliver, args=(outbox, self._parcels.packed), daemon=True).start()
 
     def next_outcome(self, timeout: float) -> Outcome | None:
         # A rank's own children can hold its pipe open after it has died, so look at the processes too.
@@ -156,20 +184,21 @@ class ProcessTeam:
 
 
 def _run_rank(
+    inbox: Connection,
     pipe: Connection,
     rank: int,
     size: int,
     root_info: RootInfo,
     environment: dict[str, str],
-    function: bytes,
-    args: bytes,
+    _: object,
 ) -> None:
     threading.Thread(target=_die_with_parent, name="npurt lifeline", daemon=True).start()
     os.environ.update(environment)
     with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
-        call, arguments = pickle.loads(function), pickle.loads(args)
+        with inbox:
+            call, arguments = map(_unpack, inbox.recv())
         comm = Communicator(root_info, rank=rank, size=size, device=rank)
         packed = _pickle_by_value(call(comm, *arguments))
         lost = end_current()
@@ -182,7 +211,7 @@ def _run_rank(
         assert outcome.error is not None
         trace = "".join(traceback.format_exception(error))
         pipe.send((_pack_error(outcome.error), trace, outcome.is_consequence))
-        end_current(error)
+        report([other for other in end_current(error) if not isinstance(other, CommError)])
     else:
         pipe.send((packed, None, False))
 

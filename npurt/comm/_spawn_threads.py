@@ -11,10 +11,11 @@ from typing import Any
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
-from npurt.errors import NpurtError, WaitTimeoutError
+from npurt.errors import CommError, KernelError, NpurtError
 from npurt.runtime._device import Device
 from npurt.runtime._failure import summarize
-from npurt.runtime._lifecycle import current
+from npurt.runtime._lifecycle import current, report
+from npurt.runtime._state import Participant
 
 _PATIENCE = 0.5
 
@@ -26,14 +27,14 @@ class ThreadTeam:
         self._size = size
         self._root_info = root_info
         self._runtime = current()
-        self._bystanders = list(self._runtime.communicators)
+        self._is_disbanded = False
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
     def start(self, rank: int) -> None:
         thread = threading.Thread(target=self._run, args=(rank,), name=f"npurt rank {rank}", daemon=True)
-        thread.start()
         self._threads.append(thread)
+        thread.start()
 
     def next_outcome(self, timeout: float) -> Outcome | None:
         try:
@@ -47,7 +48,9 @@ class ThreadTeam:
             self._abort(rank, "was ended by spawn")
         deadline = time.monotonic() + 2 * _PATIENCE
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                thread.join(max(deadline - time.monotonic(), 0))
+        self._is_disbanded = True
 
     def _run(self, rank: int) -> None:
         device = Device(rank)
@@ -57,23 +60,22 @@ class ThreadTeam:
             for other in self._communicators(rank):
                 if other.is_idle():  # as at exit: a peer that waits on it should hear at once
                     other.release()
-            device.synchronize()
+            if not self._is_disbanded:  # by then the device, and its errors, may be another job's
+                device.synchronize()
             for other in self._communicators(rank):
                 other.release()
         except BaseException as error:
             self._outcomes.put(Outcome.of_error(rank, error))
             self._abort(rank, f"raised {summarize(error)}")
-            _forget_failures(device)
+            if not self._is_disbanded:
+                _clear_failures(device)
         else:
             self._outcomes.put(Outcome(rank, value))
 
-    def _communicators(self, rank: int) -> list[Any]:
+    def _communicators(self, rank: int) -> list[Participant]:
         """Return those that the rank was given or has made."""
-        return [
-            comm
-            for comm in list(self._runtime.communicators)
-            if comm.device.index == rank and comm not in self._bystanders
-        ]
+        threads = self._threads[rank : rank + 1]
+        return [comm for comm in list(self._runtime.communicators) if comm.creator in threads]
 
     def _abort(self, rank: int, reason: str) -> None:
         for comm in self._communicators(rank):
@@ -81,12 +83,15 @@ class ThreadTeam:
             comm.release()
 
 
-def _forget_failures(device: Device) -> None:
-    """Leave the device usable: what else failed on it follows from the error that `spawn` raises."""
+def _clear_failures(device: Device) -> None:
+    """Leave the device usable, and print its failures, other than those that follow from the abort."""
     while device._state.runtime.ended is None:
         try:
             device.synchronize(_PATIENCE)
-        except NpurtError as error:
-            if not isinstance(error, WaitTimeoutError) and any(lane.failures for lane in device._state.lanes):
+        except (KernelError, CommError) as error:
+            report([error] if isinstance(error, KernelError) else [])
+            if any(lane.failures for lane in device._state.lanes):
                 continue
+        except NpurtError:
+            pass
         return

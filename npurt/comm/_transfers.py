@@ -146,8 +146,17 @@ class Work(Local):
 
     def query(self) -> bool:
         """Return whether it is done. `True` counts as a wait, and raises as one does."""
-        return host_query(*self._mark)
+        is_done = host_query(*self._mark)
+        if is_done:
+            self._check()
+        return is_done
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until it is done, and raise any failure."""
         host_wait("Work.synchronize", *self._mark, as_timeout(timeout))
+        self._check()
+
+    def _check(self) -> None:
+        """Unlike a stream, it stays failed: its data never arrived, whoever has heard of the cause."""
+        lane, position, clock = self._mark.point
+        lane.check_unspoiled(position, clock)

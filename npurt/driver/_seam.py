@@ -187,7 +187,7 @@ class Driver(ABC):
         """Make a stream. When its work raises, call `on_failure` before any wait for that work ends."""
 
     def resume(self, label: Label) -> None:  # noqa: B027
-        """With `SKIP_AFTER_FAILURE`: the failure of `label` has been raised, so run work queued from now."""
+        """With `SKIP_AFTER_FAILURE`: the failure of `label` is being raised, so run work queued from now."""
 
     def virtual_memory(self, device: int | None) -> VirtualMemory:
         """With `VIRTUAL_MEMORY` or `HOST_VIRTUAL_MEMORY`."""

@@ -20,6 +20,7 @@ _SMALL_BLOCK = MIB
 _SMALL_SEGMENT = 2 * MIB
 _OWN_SEGMENT = 10 * MIB  # a block of this size or more gets a segment cut to fit
 _LAZY_RECLAIM_LIMIT = 512
+_ABANDONED_BYTES, _ABANDONED_POOLS = 256 * MIB, 64
 
 
 class DeviceAllocator:
@@ -176,6 +177,7 @@ class DeviceAllocator:
         """Climb the out-of-memory ladder, from where the cache has no fitting block."""
         if nbytes >= 1 << 60:
             raise self._out_of_memory(nbytes)
+        self._release_abandoned()
         self._collect_garbage()
         options = self._options
         if options.throw_on_npumalloc_oom:
@@ -223,6 +225,15 @@ class DeviceAllocator:
         self._count_reserved(pool, address, cost)
         return pool.put(pool.add_segment(address, cost, State.FREE))
 
+    def _release_abandoned(self) -> None:
+        """Nothing can reuse what closed streams have cached, which torch_npu, closing none, never meets."""
+        closed = [pool for pool in self._pools.values() if pool.stream is not None and pool.stream.is_closed]
+        if (
+            sum(block.size for pool in closed for block in pool.free_blocks()) > _ABANDONED_BYTES
+            or len(closed) > _ABANDONED_POOLS
+        ):
+            self._release_idle(block for block in self._releasable() if block.pool in closed)
+
     def _collect_garbage(self) -> None:
         threshold = self._options.garbage_collection_threshold
         if threshold is None or self._cap is None:
@@ -257,7 +268,10 @@ class DeviceAllocator:
         self._wait_for(self._pending.streams())
         self._pending.poll()
         self._wait_for(self._busy_streams(self._releasable()))
-        for block in list(self._releasable()):
+        self._release_idle(self._releasable())
+
+    def _release_idle(self, blocks: Iterable[Block]) -> None:
+        for block in list(blocks):
             if block.is_idle:
                 self._release(block)
         self._pools = {key: pool for key, pool in self._pools.items() if pool.segments}

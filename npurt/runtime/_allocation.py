@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import Label, Site, format_site, host_bytes
+from npurt.driver import Label, Site, address_of, format_site, host_bytes
 from npurt.errors import ClosedError
 from npurt.memory._host import HostAllocator
 from npurt.runtime._lane import Lane
@@ -195,6 +195,17 @@ class Span:
         if start < end:
             for observer in self.runtime.observers:
                 observer.host_accessed(HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+
+
+def exported_spans(array: np.ndarray[Any, Any]) -> list[Span]:
+    """Return the pinned memory that a contiguous NumPy array is a view of, if it is."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    allocation = getattr(base, "owner", None)
+    if isinstance(allocation, Allocation) and allocation.device is None and array.flags.c_contiguous:
+        return [Span(Owner(allocation), address_of(array), (array.nbytes,), np.dtype(np.uint8))]
+    return []
 
 
 def allocate_device(

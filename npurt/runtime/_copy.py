@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Label, address_of
-from npurt.runtime._allocation import Span, allocate_pinned
+from npurt.runtime._allocation import Span, allocate_pinned, exported_spans
 from npurt.runtime._buffer import Buffer, as_host_array
-from npurt.runtime._door import enqueue, host_wait
+from npurt.runtime._door import await_result, enqueue
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._lane import Lane
 from npurt.runtime._stream import Stream, lane_for
@@ -43,7 +43,7 @@ def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | 
         raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
 
 
-def _copy_queued(target: Span, source: Span, lane: Lane) -> None:
+def _copy_queued(target: Span, source: Span, lane: Lane) -> int:
     _check_alike("copy_from", target, source)
     is_same = target.address == source.address
     if target.overlaps(source) and not is_same:
@@ -53,8 +53,7 @@ def _copy_queued(target: Span, source: Span, lane: Lane) -> None:
         def bind(view: Viewer) -> Callable[[], object]:
             return partial(np.copyto, view(target, True), view(source, False))
 
-        run_on_host(lane, "copy_from", (source,), (target,), bind)
-        return
+        return run_on_host(lane, "copy_from", (source,), (target,), bind)
     if target.device and source.device:
         kind = CopyKind.DEVICE_TO_DEVICE
     else:
@@ -64,19 +63,21 @@ def _copy_queued(target: Span, source: Span, lane: Lane) -> None:
         if target.nbytes and not is_same:
             lane.handle.copy(target.address, source.address, target.nbytes, kind, label)
 
-    enqueue(lane, "copy_from", (source,), (target,), launch)
+    return enqueue(lane, "copy_from", (source,), (target,), launch)
 
 
 def _upload(target: Span, values: np.ndarray[Any, Any], lane: Lane) -> None:
     runtime = lane.runtime
     if runtime.has_host_access or target.device is None or not target.nbytes:
-        run_on_host(lane, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values))
+        step = run_on_host(
+            lane, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values)
+        )
     else:
         # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
         stage = allocate_pinned(runtime, runtime.staging_allocator, target.shape, target.dtype)
         stage.borrow(writable=True)[...] = values
-        _copy_queued(target, stage, lane)
-    host_wait("copy_from", lane.here(), lane.handle)
+        step = _copy_queued(target, stage, lane)
+    await_result("copy_from", lane, step)
 
 
 def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
@@ -90,8 +91,10 @@ def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, A
         raise ValueError("numpy: out is read-only; pass a writable array")
     _check_alike("numpy", out, source)
     result: np.ndarray[Any, Any] = out
-    run_on_host(lane, "numpy", (source,), (), lambda view: partial(np.copyto, result, view(source, False)))
-    host_wait("numpy", lane.here(), lane.handle)
+    step = run_on_host(
+        lane, "numpy", (source,), exported_spans(result), lambda view: partial(np.copyto, result, view(source, False))
+    )
+    await_result("numpy", lane, step)
     return result
 
 

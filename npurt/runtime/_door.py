@@ -25,10 +25,10 @@ def enqueue(
     launch: Callable[[Label], None],
     after: Mark | None = None,
     traffic: Traffic | None = None,
-) -> None:
-    """Queue one operation. `launch` hands it to the driver; it runs behind `after`, if that is given.
+) -> int:
+    """Queue one operation, and return its position. `launch` hands it to the driver.
 
-    A span that is updated in place belongs in both `reads` and `writes`.
+    It runs behind `after`, if that is given. A span that is updated in place belongs in both `reads` and `writes`.
     """
     runtime = lane.runtime
     runtime.enter()
@@ -42,11 +42,11 @@ def enqueue(
         label = Label(name, site, position)
         allocations = [span.owner.get() for span in (*reads, *writes)] if reads or writes else ()
         clock = lane.clock if after is None else lane.clock_after(after.point)
-        if observers:
-            step = Step(label, lane, clock, reads, writes, traffic)
-            for observer in observers:
-                observer.queueing(step)
         try:
+            if observers:
+                step = Step(label, lane, clock, reads, writes, traffic)
+                for observer in observers:
+                    observer.queueing(step)
             for allocation in allocations:
                 allocation.uses[lane] = position
             if after is not None:
@@ -56,9 +56,10 @@ def enqueue(
                 observer.launching(step)
             launch(label)
         finally:
-            lane.position = position
+            lane.position = position  # even after Ctrl-C, whatever has noted this position can be waited for
         for observer in observers:
             observer.queued(step)
+    return position
 
 
 def stream_wait(lane: Lane, mark: Mark) -> None:
@@ -85,6 +86,13 @@ def host_wait(name: str, point: Point, handle: DriverStream | DriverEvent, timeo
     """Block until `point`, which `handle` stands for, and raise the first failure up to it."""
     reach(name, point, handle, timeout)
     arrive(point)
+
+
+def await_result(name: str, lane: Lane, position: int) -> None:
+    """Wait for the lane, for a call that is about to hand over what the step at `position` produced."""
+    point = lane.here()
+    host_wait(name, point, lane.handle)
+    lane.check_unspoiled(position, point.clock)
 
 
 def reach(name: str, point: Point, handle: DriverStream | DriverEvent, timeout: float | None) -> None:
@@ -120,13 +128,8 @@ def arrive(*points: Point) -> None:
             if lane.failures:
                 failed += [(lane, failure) for failure in lane.failures if failure.label.position <= position]
     for lane, failure in failed:
-        try:
-            lane.failures.remove(failure)
-        except ValueError:  # another thread has just raised it
-            continue
-        lane.runtime.driver.resume(failure.label)
-        lane.runtime.note_reported(failure.cause)
-        raise failure.to_error()
+        if lane.settle(failure):
+            raise failure.to_error()
     for point in points:
         for observer in point.lane.runtime.observers:
             observer.host_waited(point)

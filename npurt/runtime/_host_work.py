@@ -25,12 +25,11 @@ def run_on_host(
     reads: Sequence[Span],
     writes: Sequence[Span],
     bind: Callable[[Viewer], Callable[[], object]],
-) -> None:
-    """Queue the function that `bind` returns. It sees the old contents of `writes` too."""
+) -> int:
+    """Queue the function that `bind` returns, and return its position. It sees the old contents of `writes` too."""
     if lane.runtime.has_host_access:
-        enqueue(lane, name, reads, writes, partial(lane.handle.call, bind(Span.borrow)))
-    else:
-        _run_staged(lane, name, reads, writes, bind)
+        return enqueue(lane, name, reads, writes, partial(lane.handle.call, bind(Span.borrow)))
+    return _run_staged(lane, name, reads, writes, bind)
 
 
 def _run_staged(
@@ -39,7 +38,7 @@ def _run_staged(
     reads: Sequence[Span],
     writes: Sequence[Span],
     bind: Callable[[Viewer], Callable[[], object]],
-) -> None:
+) -> int:
     """Download the arrays to pinned memory, run the function there, and upload those that it writes."""
     runtime = lane.runtime
     runtime.enter()
@@ -72,7 +71,7 @@ def _run_staged(
             if span.device and span.nbytes:
                 lane.handle.copy(span.address, staged(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE, label)
 
-    enqueue(lane, name, reads, writes, launch)
+    return enqueue(lane, name, reads, writes, launch)
 
 
 def _merged(spans: list[Span]) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ so they agree about order, and none of them depends on timing to do so.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import threading
 from collections import deque
@@ -14,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npurt.driver import DriverEvent, Label
-from npurt.errors import ClosedError
+from npurt.errors import ClosedError, NpurtError
 from npurt.runtime._failure import Failure
 from npurt.runtime._site import call_site
 
@@ -63,6 +64,8 @@ class Lane:
         self.is_closed = False
         self.is_hidden = False
         """Whether the user reaches it only through `Work` objects."""
+        self._spoiled: deque[tuple[int, Lane, int, NpurtError]] = deque(maxlen=64)
+        """For recent raised failures: how far this lane was filled by then, where each was, and its error."""
         self._fences: deque[tuple[int, DriverEvent]] = deque()
         self.handle = self.runtime.driver.create_stream(device.index, self.name, self._note_failure)
 
@@ -71,6 +74,27 @@ class Lane:
 
     def _note_failure(self, label: Label, error: BaseException) -> None:
         self.failures.append(Failure(label, str(self), error))
+
+    def settle(self, failure: Failure) -> bool:
+        """Take a failure to report it, so that later work runs again. False if another thread was first."""
+        with self.runtime.lock:
+            if failure not in self.failures:
+                return False
+            self.runtime.driver.resume(failure.label)
+            reminder = failure.to_error()
+            reminder.__cause__ = None  # its traceback would keep the failed work's memory
+            for lane in self.device.lanes:
+                if lane is self or lane.clock.get(self, 0) >= failure.label.position:
+                    lane._spoiled.append((lane.position, self, failure.label.position, reminder))
+            self.runtime.note_reported(failure.cause)
+            self.failures.remove(failure)
+            return True
+
+    def check_unspoiled(self, position: int, clock: Clock) -> None:
+        """Raise if the step at `position` failed or was behind a failure, even one that has been raised."""
+        for end, source, start, error in list(self._spoiled) if self._spoiled else ():
+            if position <= end and start <= (position if source is self else clock.get(source, 0)):
+                raise copy.copy(error)
 
     def check_open(self) -> None:
         if self.is_closed:

@@ -28,6 +28,8 @@ _current: Runtime | None = None
 _hooked_pid = 0
 lost_at_exit: list[NpurtError] = []
 """What `npurt run` looks at to fail the job."""
+after_crash: set[Callable[[], None]] = set()
+"""Called at exit after an uncaught exception, once the peers have been told."""
 
 
 def current() -> Runtime:
@@ -36,7 +38,7 @@ def current() -> Runtime:
     runtime = _current
     if runtime is None:
         with _lock:
-            runtime = _current = _current or _start()
+            runtime = _current = _current or Runtime(_hook_exit)
     runtime.enter()
     return runtime
 
@@ -49,7 +51,7 @@ def replace(runtime: Runtime | None) -> Runtime | None:
     return previous
 
 
-def _start() -> Runtime:
+def _hook_exit() -> None:
     global _hooked_pid
     if _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
@@ -59,16 +61,16 @@ def _start() -> Runtime:
             from multiprocessing.util import Finalize
 
             Finalize(None, _at_exit, exitpriority=100)  # a forked worker skips atexit
-    return Runtime()
 
 
 def _after_fork() -> None:
-    global _current, _lock
+    global _lock
     _lock = threading.Lock()
     if _current is not None:
-        _current.ended = _FORKED
-        if not _current.is_used:
-            _current = None
+        if _current.is_used:
+            _current.ended = _FORKED
+        else:
+            _current.start_over()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -76,9 +78,12 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
-    lost = end_current(None if isinstance(uncaught, SystemExit) else uncaught)
+    cause = None if isinstance(uncaught, SystemExit) else uncaught
+    lost = end_current(cause)
     lost_at_exit.extend(lost)
     report(lost)
+    while cause is not None and after_crash:
+        after_crash.pop()()
 
 
 def report(lost: list[NpurtError]) -> None:
@@ -165,12 +170,10 @@ def take_lost_errors() -> list[NpurtError]:
 def _take_failures(runtime: Runtime) -> list[NpurtError]:
     lost = []
     for lane in runtime.lanes():
-        while lane.failures:
-            failure = lane.failures.pop(0)
-            runtime.driver.resume(failure.label)
-            if not (isinstance(failure.cause, CommError) and failure.cause in runtime.reported):
+        for failure in list(lane.failures):
+            is_known = isinstance(failure.cause, CommError) and failure.cause in runtime.reported
+            if lane.settle(failure) and not is_known:
                 lost.append(failure.to_error())
-                runtime.note_reported(failure.cause)
     return lost
 
 

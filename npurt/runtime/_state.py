@@ -65,6 +65,7 @@ class Participant(Protocol):
     rank: int
     timeout: float
     site: Site
+    creator: threading.Thread
     is_dropped: bool
 
     def is_idle(self) -> bool: ...
@@ -73,7 +74,8 @@ class Participant(Protocol):
 
 
 class Runtime:
-    def __init__(self) -> None:
+    def __init__(self, on_start: Callable[[], None]) -> None:
+        self._on_start = on_start
         self.settings = Settings()
         self.lock = threading.RLock()
         self.devices: dict[int, DeviceState] = {}
@@ -93,6 +95,7 @@ class Runtime:
 
     @_Once
     def driver(self) -> Driver:
+        self._on_start()
         return load_driver(self.settings.driver, self.settings)
 
     @_Once
@@ -129,6 +132,15 @@ class Runtime:
     def staging_allocator(self) -> HostAllocator[Any]:
         """Pinned memory for npurt's own copies, kept out of the user's statistics."""
         return BucketAllocator(self.driver, Options(pinned_max_cached_size=64 << 20))
+
+    def start_over(self) -> None:
+        """In a forked child: forget the parent's driver and locks. Nothing was in use, so devices stay valid."""
+        self.lock = threading.RLock()
+        for owner in (self, *self.devices.values()):
+            for name, attribute in vars(type(owner)).items():
+                if isinstance(attribute, _Once):
+                    vars(owner).pop(name, None)
+            vars(owner)["lock"] = self.lock
 
     def has_started(self, name: str) -> bool:
         """Return whether one of the lazy attributes above exists yet."""

@@ -116,13 +116,18 @@ def test_threads_and_processes_mix_and_physical_devices_count(npurt_runtime, scr
 def test_many_ranks_fit_in_1024_descriptors_and_leave_none_open(script):
     program = script("""
         import resource
+        def usage():
+            for thread in threading.enumerate()[1:]:
+                if "default" not in thread.name:  # a root info's thread ends a moment after its last welcome
+                    thread.join()
+            return len(os.listdir("/proc/self/fd")), threading.active_count()
         def rank(comm):
             return comm.all_reduce(comm.device.full(5000, 1)).numpy()[-1]
         if __name__ == "__main__":
             resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
             print(set(npurt.spawn(rank, 64, mode="thread")) == {64}, set(npurt.spawn(rank, 16)) == {16})
-            before = len(os.listdir("/proc/self/fd")), threading.active_count()
+            before = usage()
             npurt.spawn(rank, 64, mode="thread")
-            print(before >= (len(os.listdir("/proc/self/fd")), threading.active_count()))
+            print(before == usage())
     """)
     assert run_cleanly(PYTHON, program, NPURT_CPU_DEVICES=64) == "True True\nTrue\n"

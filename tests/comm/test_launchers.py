@@ -209,3 +209,9 @@ def test_faults_over_mpi(script, body, text):
     """)
     result = run(*mpiexec(2), program, status=None, NPURT_CPU_TRANSPORT="mpi")
     assert result.returncode and text in result.stderr
+
+
+def test_a_crash_under_mpiexec_waits_for_no_peer(script):
+    program = script("\ntime.sleep(600) if npurt.Communicator.from_env().rank else 1 / 0")
+    result = run(*mpiexec(2), program, status=None)
+    assert result.returncode and "ZeroDivisionError" in result.stderr

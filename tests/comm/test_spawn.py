@@ -70,7 +70,8 @@ def test_a_function_typed_at_the_prompt_can_be_spawned(options):
 
 
 def test_a_missing_main_guard_is_explained(script):
-    assert_names(run(PYTHON, script("\nnpurt.spawn(print, 1)"), status=1).stderr.splitlines()[-2:], "__main__")
+    program = script("\nnpurt.spawn(print, 1, args=(np.zeros(100_000),))")
+    assert_names(run(PYTHON, program, status=1).stderr.splitlines()[-2:], "__main__")
 
 
 def test_f26_two_jobs_at_once_do_not_meet(script):
@@ -100,3 +101,42 @@ def test_f22_no_rank_outlives_its_parent(script, number):
         assert parent.wait() == -number
     for pid in pids:
         wait_for_exit(pid)
+
+
+def test_a_rank_left_over_from_a_failed_job_spares_the_next(npurt_spawn):
+    wake, leftovers = threading.Event(), []
+
+    def failing(comm):
+        leftovers.append(threading.current_thread())
+        return wake.wait() if comm.rank else 1 / 0
+
+    def following(comm):
+        comm.barrier()
+        wake.set()
+        for thread in leftovers:
+            thread.join()
+        return comm.all_reduce(comm.device.full(1, 1)).numpy().item()
+
+    with pytest.raises(ZeroDivisionError):
+        npurt_spawn(failing, 2)
+    assert npurt_spawn(following, 2) == [2, 2]
+
+
+def test_a_kernels_error_is_printed_when_its_rank_fails_too(spawn, capfd):
+    def program(comm):
+        npurt.kernel(lambda: 1 / 0)(stream=comm.device.default_stream)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        spawn(program, 1)
+    assert "ZeroDivisionError" in capfd.readouterr().err
+
+
+def test_a_function_under_the_main_guard_can_be_spawned(script):
+    program = script("""
+        if __name__ == "__main__":
+            def rank(comm):
+                return comm.rank
+            print(npurt.spawn(rank, 2))
+    """)
+    assert run_cleanly(PYTHON, program) == "[0, 1]\n"

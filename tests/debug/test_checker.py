@@ -230,3 +230,9 @@ def test_the_checker_can_be_turned_off(device, stream):
     with hold(stream):
         x = ops.fill(device.zeros(1), 1, stream=stream)
         assert x.numpy() == 0
+
+
+def test_a_download_into_a_view_is_ordered_by_its_stream(device):
+    host = npurt.pin_memory([1, 2])
+    view, x = np.asarray(host), device.empty(2, "int64")
+    assert ops.add(x.copy_from(host), 1, out=x).numpy(out=view).tolist() == [2, 3]

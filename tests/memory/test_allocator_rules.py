@@ -280,3 +280,10 @@ def test_the_snapshot_opens_in_pytorchs_viewer(text, tmp_path):
     assert "3.0MiB" in viewer.trace(snapshot)
     assert line.rpartition("/")[2] in viewer.memory(snapshot, format_flamegraph=str)
     assert "<html" in viewer.trace_plot(snapshot)
+
+
+def test_what_closed_streams_cached_does_not_pile_up(device):
+    for _ in range(40):
+        with device.create_stream() as stream:
+            take(device, 4, stream)
+    assert stat(device, "reserved_bytes.all.peak") <= 280 * MIB

@@ -61,9 +61,9 @@ def test_ctrl_c_ends_the_wait_and_not_the_work(script):
 
 def test_f24_a_fork_before_any_use_is_clean(script):
     program = script("""
-        assert npurt.device_count() == 8 and npurt.Device(0).name
+        assert npurt.device_count() == 8 and (device := npurt.Device(0)).name
         if os.fork() == 0:
-            print(npurt.Device(0).full(1, 3).numpy())
+            print(npurt.ops.add(device.full(1, 1), npurt.Device(0).full(1, 2)).numpy())
         else:
             assert os.wait()[1] == 0
     """)
