@@ -90,6 +90,7 @@ def draw(path, ratios):
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.use_sticky_edges = False
+    axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.legend(loc="lower left")
     figure.savefig(path)

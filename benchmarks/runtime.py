@@ -3,8 +3,8 @@
 python benchmarks/runtime.py [launch] [imports] [allocator] [checker] [scaling] [afd]
 """
 
+import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -34,6 +34,11 @@ def medians(*functions, rounds=15):
 
 def report(what, ours, unit, peer, theirs):
     print(f"{what}: {ours:.3g} {unit}; {peer}: {theirs:.3g} {unit}; ratio {ours / theirs:.2f}")
+
+
+def resident_mib():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
 
 
 def launch():
@@ -84,7 +89,7 @@ def checker():
                 for index in range(1000):
                     ops.add(rows[index % 49], 1, out=rows[index % 49 + 1], stream=stream)
                 stream._lane.drain()  # bounds the queue without telling the checker anything
-                samples.append((time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+                samples.append((time.perf_counter() - start, resident_mib()))
         return samples
 
     def micros(samples):
@@ -93,7 +98,7 @@ def checker():
     unchecked, checked = run(False, 100), run(True, 1000)
     report("a checked add", micros(checked[:100]), "µs", "unchecked", micros(unchecked))
     report("at 1,000,000 operations", micros(checked[-100:]), "µs", "at 100,000", micros(checked[:100]))
-    report("peak memory at 1,000,000", checked[-1][1] / 1024, "MiB", "at 100,000", checked[99][1] / 1024)
+    report("memory at 1,000,000", checked[-1][1], "MiB", "at 100,000", checked[99][1])
 
 
 def time_all_reduce(comm, nbytes):
@@ -145,5 +150,7 @@ def afd_loop():
 if __name__ == "__main__":
     benchmarks = {function.__name__: function for function in (launch, imports, allocator, checker, scaling)}
     benchmarks["afd"] = afd_loop
-    for name in sys.argv[1:] or benchmarks:
+    for name in sys.argv[1:]:
         benchmarks[name]()
+    for name in () if sys.argv[1:] else benchmarks:  # each in a process of its own, for the sake of the memory figures
+        subprocess.run([sys.executable, __file__, name], check=True)

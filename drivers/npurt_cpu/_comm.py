@@ -22,6 +22,8 @@ from npurt_cpu._mismatch import Header, check_collective, disagreement
 from npurt_cpu._region import Region
 from npurt_cpu._stream import CpuStream, Fault
 
+SHARED_COPY_BYTES = 4 << 20
+"""From this size on a receiver copies with two threads, so the sender sleeps and leaves it its core."""
 _MAX_PATH = 1000
 
 
@@ -138,6 +140,8 @@ class CpuComm(DriverComm):
         file, line = label.site[0][-_MAX_PATH:], label.site[1]
         receipts_due: dict[int, int] = {}
         receives: dict[int, deque[Transfer]] = {}
+        first = transfers[0]
+        lends_core = first.is_send and first.size * first.dtype.itemsize >= SHARED_COPY_BYTES
 
         def describe(transfer: Transfer, data: Any = None) -> Header:
             verb = "send to" if transfer.is_send else "recv from"
@@ -169,7 +173,7 @@ class CpuComm(DriverComm):
                 if mail[ROUND][peer]:
                     own = next(transfer for transfer in transfers if transfer.peer == peer)
                     raise disagreement({rank: describe(own), peer: Header(*mail[ROUND][peer][0])})
-            endpoint.wait(late)
+            endpoint.wait(late, eager=not lends_core)
         for peer in receipts_due:
             mail[RECEIPT][peer].clear()
         endpoint.settle()

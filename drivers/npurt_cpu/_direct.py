@@ -16,7 +16,7 @@ import numpy as np
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer
 from npurt_cpu import _system
-from npurt_cpu._comm import CpuComm
+from npurt_cpu._comm import SHARED_COPY_BYTES, CpuComm
 from npurt_cpu._layout import buffer_sizes, incoming_parts
 from npurt_cpu._reduce import Vector, reduce_into
 from npurt_cpu._region import Region
@@ -25,15 +25,14 @@ from npurt_cpu._window import CpuWindow
 
 _INLINE_BYTES = 4096
 """Data up to this size rides in the header, which saves the closing exchange."""
-_ROUND_BYTES = 4 << 20
+_ROUND_BYTES = 8 << 20
 """How much a rank reduces before the others collect it, while it is still in the cache."""
-_SHARED_COPY_BYTES = 4 << 20
 _CORES = _system.usable_cores()
 
 
 def _copy(target: Vector, source: Vector, is_sender_idle: bool) -> None:
     """A sender may not write its half into the receiver's memory, so a second thread uses its core instead."""
-    if is_sender_idle and target.size >= _SHARED_COPY_BYTES:
+    if is_sender_idle and target.size >= SHARED_COPY_BYTES:
         half = target.size // 128 * 64
         helper = threading.Thread(target=np.copyto, args=(target[half:], source[half:]), daemon=True)
         with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
@@ -112,7 +111,7 @@ class DirectComm(CpuComm):
             for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
                 _copy(out[target : target + nbytes], self._read(headers[source].data[0], offset, nbytes), is_root_idle)
         if not is_inline:
-            endpoint.barrier()
+            endpoint.barrier(eager=bool(recv_bytes) or part < SHARED_COPY_BYTES)
 
     def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
         window = CpuWindow(self._endpoint, self._memory, nbytes)

@@ -84,12 +84,12 @@ class Endpoint:
         """Post one step of a collective to every peer."""
         self.mailbox.post(self.peers, (ROUND, self.rank, body), regions)
 
-    def barrier(self) -> None:
+    def barrier(self, *, eager: bool = True) -> None:
         """Meet every peer. A peer that gave up on the way, and may have reused its buffers, fails it."""
         self.broadcast(None)
         rounds = self.mail[ROUND]
         while late := [peer for peer in self.peers if not rounds[peer]]:
-            self.wait(late)
+            self.wait(late, eager=eager)
         for peer in self.peers:
             rounds[peer].popleft()
         self.settle()
@@ -100,11 +100,11 @@ class Endpoint:
         while mailbox.unsent() or mailbox.bounced:
             self.wait(())
 
-    def wait(self, late: Collection[int]) -> None:
+    def wait(self, late: Collection[int], *, eager: bool = True) -> None:
         """Block until there is news, while the running operation needs to hear from `late`."""
         mailbox = self.mailbox
         is_troubled = mailbox.endings or self.error is not None
-        message = None if is_troubled else mailbox.receive(_PATIENCE)
+        message = None if is_troubled else mailbox.receive(_PATIENCE, eager=eager)
         self.file(message or self._wait_long(late))
 
     def file(self, message: Message | None) -> None:

@@ -22,7 +22,7 @@ from npurt_cpu._wire import MAX_MESSAGE, decode, encode, new_encoder
 
 Message = tuple[Any, ...]
 
-_SPIN_SECONDS = 300e-6
+_SPIN_SECONDS = 0.001
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(8)
 
@@ -46,8 +46,11 @@ class Mailbox(ABC):
         """Send without blocking. A peer can reach `regions` by the time it has the message."""
 
     @abstractmethod
-    def receive(self, timeout: float) -> Message | None:
-        """Return the next message; or `None` on timeout, and early when something else has changed."""
+    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
+        """Return the next message; or `None` on timeout, and early when something else has changed.
+
+        With `eager` it may poll for a moment before it sleeps, since waking takes longer than most steps.
+        """
 
     @abstractmethod
     def end(self, ending: Ending) -> None:
@@ -92,7 +95,7 @@ class QueueMailbox(Mailbox):
             else:
                 self._queues[peer].put(message)
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
         queue = self._queues[self._rank]
         try:
             message = queue.get(timeout=timeout)
@@ -171,13 +174,13 @@ class SocketMailbox(Mailbox):
                 del self._outboxes[peer]
         return progressed
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
         if self._outboxes:
             timeout = 0 if self._flush() else min(timeout, 0.005)
         poll = self._poller.poll
         ready = poll(0)
         if not ready and timeout:
-            if self._may_spin:
+            if eager and self._may_spin:
                 deadline = time.perf_counter() + _SPIN_SECONDS
                 while not ready and time.perf_counter() < deadline:
                     ready = poll(0)

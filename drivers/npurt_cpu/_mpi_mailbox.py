@@ -74,7 +74,7 @@ class MpiMailbox(Mailbox):
             else:
                 send_detached(self.comm, encode(message), peer, CONTROL_TAG)
 
-    def receive(self, timeout: float) -> Message | None:
+    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
         deadline = time.monotonic() + timeout
         for _ in naps():
             source, data = try_receive(self.comm, CONTROL_TAG)

@@ -1,0 +1,63 @@
+"""The manual's code runs. A `text` block right after a `python` block is its output."""
+
+import re
+import shlex
+
+import pytest
+
+from support import NPURT, PYTHON, ROOT, need_module, run, run_cleanly
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    pattern = rf"^```{language}\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def cases(language):
+    return [pytest.param(*block, id=page.stem) for page in PAGES for block in blocks(page, language)]
+
+
+@pytest.mark.parametrize(("code", "output"), cases("python"))
+def test_a_python_block(tmp_path, code, output):
+    (tmp_path / "example.py").write_text(code)
+    printed = run_cleanly(PYTHON, *["-m", "pytest"] * ("def test_" in code), "example.py", cwd=tmp_path)
+    assert not output or printed == output
+
+
+@pytest.mark.parametrize(("code", "output"), cases("sh"))
+def test_a_shell_block(tmp_path, code, output):
+    need_module("matplotlib")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for program, *arguments in map(shlex.split, code.splitlines()):
+        assert program == "npurt"
+        run_cleanly(*NPURT, *arguments, cwd=tmp_path)
+
+
+def test_the_readmes_race_report_is_real(tmp_path):
+    (tmp_path / "example.py").write_text(blocks(PAGES[0], "python")[0][0].replace("    network.wait(compute)\n", ""))
+    report = run(PYTHON, "example.py", status=1, cwd=tmp_path).stderr.replace(f"{tmp_path}/", "")
+    assert blocks(PAGES[0], "text")[1][0] in re.sub(r"device \d \(rank \d\)", "device 0 (rank 0)", report)
+
+
+def test_the_tutorials_driver_installs_and_conforms(tmp_path):
+    page, site = ROOT / "docs/drivers.md", tmp_path / "site"
+    (project := tmp_path / "project").mkdir()
+    (project / "toy.py").write_text(blocks(page, "python")[0][0])
+    (project / "pyproject.toml").write_text(blocks(page, "toml")[0][0])
+    run(PYTHON, "-m", "pip", "install", "--target", site, project)
+    assert "does not declare communicators" in run_cleanly(*NPURT, "conformance", "--driver", "toy", PYTHONPATH=site)
+
+
+def test_the_cpu_driver_conforms_with_nothing_skipped():
+    assert re.search(r"\n\d+ passed in", run_cleanly(*NPURT, "conformance"))
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
