@@ -23,7 +23,7 @@ def describe(name, value):
     elif issubclass(value, tuple):
         yield f"{name}: {', '.join(value._fields)}"
     else:
-        yield name + signature(value)
+        yield name if value in (npurt.Batch, npurt.Work) else name + signature(value)  # only npurt makes those
         for member in dir(value):
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member))

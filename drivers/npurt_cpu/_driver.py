@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-from typing import Protocol
 
 from npurt.config import Settings
 from npurt.driver import (
@@ -30,17 +29,10 @@ from npurt_cpu._endpoint import Endpoint
 from npurt_cpu._hub import Hub
 from npurt_cpu._join import NEEDS_MPI, Lobby
 from npurt_cpu._memory import Memory
+from npurt_cpu._rendezvous import Rendezvous
 from npurt_cpu._roster import Hello, Root
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu._wire import MAX_RANKS, encode
-
-
-class _Rendezvous(Protocol):
-    root: Root
-
-    @property
-    def is_done(self) -> bool: ...
-    def close(self) -> None: ...
 
 
 class CpuDriver(Driver):
@@ -54,7 +46,7 @@ class CpuDriver(Driver):
         self._uncleared: dict[Label, Fault] = {}
         self._detector = Detector()
         self._lobby = Lobby()
-        self._rendezvous: set[_Rendezvous] = set()
+        self._rendezvous: set[Rendezvous] = set()
 
     def device_count(self) -> int:
         return len(self._physical)
@@ -98,7 +90,7 @@ class CpuDriver(Driver):
             del self._uncleared[label]
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
-        hub: _Rendezvous
+        hub: Rendezvous
         if (self.settings.cpu_transport or ("mpi" if spans_hosts else "direct")) == "direct":
             hub = Hub()
         else:

@@ -8,11 +8,11 @@ import os
 import secrets
 import selectors
 import socket
-import threading
 import time
 
 from npurt.errors import CommError, PeerError
 from npurt_cpu import _system
+from npurt_cpu._rendezvous import Rendezvous
 from npurt_cpu._roster import Hello, Root, Roster, refusal
 from npurt_cpu._wire import MAX_MESSAGE, MAX_RANKS, encode
 
@@ -21,10 +21,9 @@ _LINGER_SECONDS = 60.0
 _MAX_STRANGERS = MAX_RANKS
 
 
-class Hub:
+class Hub(Rendezvous):
     def __init__(self) -> None:
         address = _system.listening_address(secrets.token_hex(12))
-        self.root = Root("direct", _system.host_identity(), address, secrets.token_bytes(32))
         self._listener = _system.new_socket()
         self._listener.bind(address)
         self._listener.listen(2 * MAX_RANKS)
@@ -36,17 +35,10 @@ class Hub:
         self._error: CommError | None = None
         self._untold = 0
         """After an error: how many ranks may still arrive and should hear of it."""
-        self._thread = threading.Thread(target=self._serve, name="npurt root info", daemon=True)
-        self._thread.start()
+        super().__init__(Root("direct", _system.host_identity(), address, secrets.token_bytes(32)))
 
-    @property
-    def is_done(self) -> bool:
-        return not self._thread.is_alive()
-
-    def close(self) -> None:
-        """Stop listening. Introductions that have begun are finished first."""
+    def _interrupt(self) -> None:
         self._alarm_button.close()
-        self._thread.join()
 
     def _serve(self) -> None:
         try:

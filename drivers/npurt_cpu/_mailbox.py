@@ -80,7 +80,7 @@ class Switchboard:
 class QueueMailbox(Mailbox):
     def __init__(self, switchboard: Switchboard, rank: int, size: int) -> None:
         super().__init__()
-        self._switchboard = switchboard
+        self._switchboard = switchboard  # the lobby holds it only weakly, for ranks that are still joining
         self._queues = [switchboard.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
         self._rank = rank
         self.endings = switchboard.endings

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hmac
 import secrets
-import threading
 import time
 from collections.abc import Iterator
 
@@ -13,6 +12,7 @@ from mpi4py import MPI
 from npurt.errors import CommError, CommTimeoutError, MismatchError
 from npurt_cpu._join import NEEDS_MPI
 from npurt_cpu._mpi_mailbox import MpiMailbox, naps, send_detached, try_receive
+from npurt_cpu._rendezvous import Rendezvous
 from npurt_cpu._roster import USED_UP, Hello, Root, Roster, raise_if_refused, refusal
 from npurt_cpu._wire import decode, encode
 
@@ -26,22 +26,15 @@ def _tags(token: bytes) -> Iterator[int]:
     yield from range(first, first + 3)
 
 
-class MpiHub:
+class MpiHub(Rendezvous):
     """Hears every rank's request, and answers each with the members' ranks in `COMM_WORLD`."""
 
     def __init__(self) -> None:
-        self.root = Root("mpi", "", str(MPI.COMM_WORLD.rank), secrets.token_bytes(32))
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._serve, name="npurt root info", daemon=True)
-        self._thread.start()
+        super().__init__(Root("mpi", "", str(MPI.COMM_WORLD.rank), secrets.token_bytes(32)))
 
-    @property
-    def is_done(self) -> bool:
-        return not self._thread.is_alive()
-
-    def close(self) -> None:
+    def _interrupt(self) -> None:
         self._is_stopped = True
-        self._thread.join()
 
     def _serve(self) -> None:
         request_tag, reply_tag, _ = _tags(self.root.token)

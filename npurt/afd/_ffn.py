@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from npurt.afd._context import ATTENTION, FFN, OUT_NUM, POLLING_INDEX
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
+from npurt.afd._run import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
 from npurt.afd._schedulers import take_sessions
-from npurt.afd._station import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
 from npurt.afd._window import Window
 from npurt.runtime._allocation import allocate_device
 from npurt.runtime._arguments import as_int

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from npurt.afd._binding import Binding, find_memory
 from npurt.afd._context import (
     ALIGNMENT,
     ATTENTION,
@@ -21,7 +22,7 @@ from npurt.afd._context import (
     pack,
     unpack,
 )
-from npurt.afd._station import EMPTY_ID, Binding, find_memory
+from npurt.afd._run import EMPTY_ID
 from npurt.afd._window import Link
 from npurt.driver import CopyKind, address_of
 from npurt.runtime._allocation import Span

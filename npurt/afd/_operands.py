@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from npurt.afd._holder import ScheduleContextHolder
-from npurt.afd._station import Station, Values
+from npurt.afd._run import Values
+from npurt.afd._station import Station
 from npurt.afd._window import Link, Window
 from npurt.driver import bfloat16
 from npurt.runtime._allocation import Span

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from npurt.comm import _collectives, _transfers
 from npurt.comm._channel import Channel
-from npurt.comm._root_info import MAX_BYTES, RootInfo, create_root_info
+from npurt.comm._root_info import RootInfo, create_root_info, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
 from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
@@ -245,13 +245,11 @@ class Communicator(Local):
         letter = b""
         if group and group[0] == self.rank:
             letter = bytes(create_root_info(self.device.index, spans_hosts=self._channel.handle.spans_hosts))
-        envelope = len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
-        envelopes = self._share(np.frombuffer(envelope, np.uint8))
+        envelopes = self._share(np.frombuffer(seal(letter), np.uint8))
         if not group:
             return None
-        envelope = envelopes[group[0]].tobytes()
         return Communicator(
-            RootInfo.from_bytes(envelope[8 : 8 + int.from_bytes(envelope[:8], "little")]),
+            RootInfo.from_bytes(unseal(envelopes[group[0]].tobytes())),
             rank=group.index(self.rank),
             size=len(group),
             device=self.device,

@@ -15,7 +15,7 @@ import struct
 import time
 from collections.abc import Callable, Collection, Iterator
 
-from npurt.comm._root_info import MAX_BYTES
+from npurt.comm._root_info import MAX_BYTES, seal, unseal
 from npurt.comm._spawn import GRACE
 from npurt.driver import format_ranks, format_site
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError
@@ -96,12 +96,12 @@ class Meeting:
                 f"mpiexec started {self._size} ranks, but MPI sees {world.size}; use the mpiexec of the MPI library "
                 "that mpi4py loads"
             )
-        envelope = bytearray(len(self._letter).to_bytes(8, "little") + self._letter.ljust(MAX_BYTES))
+        envelope = bytearray(seal(self._letter))
         request = world.Ibcast([envelope, MPI.BYTE], 0)
         for _ in self._attempts([0] if self._rank else [], 0.001):
             if request.Test():
                 break
-        return bytes(envelope[8 : 8 + int.from_bytes(envelope[:8], "little")])
+        return unseal(bytes(envelope))
 
     def in_torch_store(self, address: Address) -> bytes:
         """torchrun's store outlives restarts, so every answer is to a fresh question and none can be stale."""

@@ -70,6 +70,15 @@ def _make(driver: str, payload: bytes) -> RootInfo:
     return info
 
 
+def seal(letter: bytes) -> bytes:
+    """Give a root info's bytes, or none, one fixed size, as a collective needs."""
+    return len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
+
+
+def unseal(envelope: bytes) -> bytes:
+    return envelope[8 : 8 + int.from_bytes(envelope[:8], "little")]
+
+
 def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
     runtime = current()
     runtime.require(Capability.COMMUNICATION, "RootInfo")

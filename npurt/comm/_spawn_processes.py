@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import marshal
 import multiprocessing
 import os
 import pickle
@@ -16,18 +14,14 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
-from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from npurt.comm._communicator import Communicator
+from npurt.comm._pickling import Parcels, pack_error, pickle_by_value, unpack
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
 from npurt.config import job_environment
-from npurt.errors import CommError, NpurtError, PeerError
-from npurt.runtime._failure import summarize
+from npurt.errors import CommError, PeerError
 from npurt.runtime._lifecycle import end_current, report
 
 _EXIT_SECONDS = 10.0
@@ -43,68 +37,9 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _pickle_by_value(value: object) -> bytes:
-    """Pickle with cloudpickle, but keep the file names in code, which it drops and every message needs."""
-    stream = io.BytesIO()
-    pickler = cloudpickle.Pickler(stream)
-    by_default = pickler.reducer_override
-    pickler.reducer_override = lambda item: (
-        (marshal.loads, (marshal.dumps(item),)) if isinstance(item, CodeType) else by_default(item)
-    )
-    pickler.dump(value)
-    return stream.getvalue()
-
-
-class _Parcels:
-    """Packs the function and its arguments while a process starts, the only time that locks and queues can be.
-
-    They travel separately afterwards: multiprocessing hangs if a child dies with much of its own data unread.
-    """
-
-    def __init__(self, **values: object) -> None:
-        self._values = values
-        self.packed: list[list[bytes]] = []
-
-    def __reduce__(self) -> tuple[type[int], tuple[()]]:
-        self.packed = [_pack(name, value) for name, value in self._values.items()]
-        return int, ()
-
-
-def _pack(name: str, value: object) -> list[bytes]:
-    """Return pickles to try in turn: by name, and by value for what a child may not find under its name."""
-    pickles = []
-    with contextlib.suppress(Exception):
-        data = bytes(ForkingPickler.dumps(value))
-        if b"__main__" not in data:
-            return [data]
-        pickles += [data] * _is_main_importable()
-    try:
-        return [*pickles, _pickle_by_value(value)]
-    except Exception as error:
-        if pickles:
-            return pickles
-        raise TypeError(
-            f"spawn: {name} cannot be sent to another process ({summarize(error)}); pass plain data, "
-            "or use mode='thread'"
-        ) from error
-
-
-def _unpack(pickles: list[bytes]) -> Any:
-    for data in pickles[:-1]:
-        with contextlib.suppress(AttributeError):  # it was defined under the `__main__` guard
-            return pickle.loads(data)
-    return pickle.loads(pickles[-1])
-
-
 def _deliver(pipe: Connection, parcels: list[list[bytes]]) -> None:
     with contextlib.suppress(OSError), pipe:
         pipe.send(parcels)
-
-
-def _is_main_importable() -> bool:
-    main = sys.modules["__main__"]
-    name = getattr(getattr(main, "__spec__", None), "name", "")
-    return not name.endswith("__main__") and os.path.isfile(getattr(main, "__file__", None) or "")
 
 
 @contextlib.contextmanager
@@ -121,7 +56,7 @@ def _hiding_unreadable_main() -> Iterator[None]:
 
 class ProcessTeam:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
-        self._parcels = _Parcels(fn=function, args=args)
+        self._parcels = Parcels(fn=function, args=args)
         self._job = (size, root_info, job_environment(), self._parcels)
         self._processes: list[BaseProcess] = []
         self._pipes: dict[Connection, int] = {}
@@ -198,9 +133,9 @@ def _run_rank(
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
         with inbox:
-            call, arguments = map(_unpack, inbox.recv())
+            call, arguments = map(unpack, inbox.recv())
         comm = Communicator(root_info, rank=rank, size=size, device=rank)
-        packed = _pickle_by_value(call(comm, *arguments))
+        packed = pickle_by_value(call(comm, *arguments))
         lost = end_current()
         if lost:
             report(lost[1:])
@@ -210,7 +145,7 @@ def _run_rank(
         outcome = Outcome.of_error(rank, error)
         assert outcome.error is not None
         trace = "".join(traceback.format_exception(error))
-        pipe.send((_pack_error(outcome.error), trace, outcome.is_consequence))
+        pipe.send((pack_error(outcome.error), trace, outcome.is_consequence))
         report([other for other in end_current(error) if not isinstance(other, CommError)])
     else:
         pipe.send((packed, None, False))
@@ -221,26 +156,3 @@ def _die_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
-
-
-class _Rebuilt:
-    """Pickles as an exception whose constructor does not take its own `args`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self._error), str(self._error))
-
-
-def _rebuild(kind: type[BaseException], text: str) -> BaseException:
-    return kind.__new__(kind, text)
-
-
-def _pack_error(error: BaseException) -> bytes:
-    for candidate in (error, _Rebuilt(error)):
-        with contextlib.suppress(Exception):
-            packed = _pickle_by_value(candidate)
-            if str(pickle.loads(packed)) == str(error):
-                return packed
-    return pickle.dumps(NpurtError(summarize(error)))

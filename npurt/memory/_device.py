@@ -10,11 +10,11 @@ from npurt.config import format_size
 from npurt.driver import Driver, Site
 from npurt.errors import OutOfMemoryError
 from npurt.memory._blocks import BLOCK_STEP, Block, Pool, State, Timeline, round_up
+from npurt.memory._device_ledger import DeviceLedger
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, UNLIMITED, Options
 from npurt.memory._pending import PendingFrees
-from npurt.memory._snapshot import History, describe_segments
-from npurt.memory._stats import Ledger, PoolStats
+from npurt.memory._snapshot import describe_segments
 
 _SMALL_BLOCK = MIB
 _SMALL_SEGMENT = 2 * MIB
@@ -36,27 +36,15 @@ class DeviceAllocator:
         self._pools: dict[tuple[Timeline | None, bool], Pool] = {}
         self._pending = PendingFrees(self._complete_free, per_stream=True)
         self._large_searches = 0
-        self.history = History()
+        self._ledger = DeviceLedger(options)
+        self.history = self._ledger.history
 
-        self._ledger = ledger = Ledger(
-            "num_alloc_retries",
-            "num_device_alloc",
-            "num_device_free",
-            "num_oom_rejections",
-            "num_ooms",
-            "num_sync_all_streams",
-        )
-        self._totals = PoolStats(ledger, "all")
-        self._stats = [PoolStats(ledger, name, self._totals) for name in ("large_pool", "small_pool")]
-        self._oversize_allocations = ledger.counter("oversize_allocations")
-        self._oversize_segments = ledger.counter("oversize_segments")
-
-        self._expanders: list[Expander] = []  # like `_stats`, indexed by `Pool.is_small`
+        self._expanders: list[Expander] = []  # indexed by `Pool.is_small`
         if options.expandable_segments:
             is_default = options.large_segment_size == Options().large_segment_size
             large = options.page_size or (options.segment_size if is_default else options.large_segment_size)
             self._expanders = [
-                Expander(driver.virtual_memory(device), self._capacity * 9 // 8, granule, self._count_reserved)
+                Expander(driver.virtual_memory(device), self._capacity * 9 // 8, granule, self._ledger.count_reserved)
                 for granule in (large, _SMALL_SEGMENT)
             ]
         self.set_fraction(options.per_process_memory_fraction)
@@ -70,19 +58,13 @@ class DeviceAllocator:
             block = self._reclaim_and_find(pool, size) or self._obtain(pool, size, nbytes)
             block = self._take(block, size)
             block.requested, block.site = nbytes, site
-            stats = self._stats[pool.is_small]
-            self._count_held(block, 1)
-            stats.active.add(1)
-            stats.active_bytes.add(block.size)
-            stats.requested_bytes.add(nbytes)
-            self.history.note_block("alloc", block)
+            self._ledger.count_allocation(block)
             return block
 
     def free(self, block: Block, uses: Mapping[Timeline, int]) -> None:
         """Take back a block, given the last position at which each stream used it. Never waits."""
         with self._lock:
-            self._count_held(block, -1)
-            self.history.note_block("free_requested", block)
+            self._ledger.count_free_request(block)
             owner = block.pool.stream
             if owner is not None and uses:
                 # Its own stream may use it again at once, but the driver must not get it back yet.
@@ -154,16 +136,12 @@ class DeviceAllocator:
         if not (rest >= BLOCK_STEP if pool.is_small else rest > MIB and size < self._options.max_split_size):
             rest = 0
         was_split = not block.is_whole_segment
-        self._count_split(pool, bool(rest) - was_split, rest - block.size * was_split)
+        self._ledger.count_split(pool, bool(rest) - was_split, rest - block.size * was_split)
         return pool.carve(block, 0, block.size - rest, State.USED)
 
     def _complete_free(self, block: Block) -> None:
         pool = block.pool
-        stats = self._stats[pool.is_small]
-        stats.active.add(-1)
-        stats.active_bytes.add(-block.size)
-        stats.requested_bytes.add(-block.requested)
-        self.history.note_block("free_completed", block)
+        self._ledger.count_free(block)
         block.state, block.requested, block.site = State.FREE, 0, None
         size = block.size
         absorbed = sum(side is not None and side.state is State.FREE for side in (block.previous, block.next))
@@ -171,7 +149,7 @@ class DeviceAllocator:
         block.born = self._large_searches
         if not self._expanders:
             is_split = not block.is_whole_segment
-            self._count_split(pool, is_split - absorbed, size if is_split else size - block.size)
+            self._ledger.count_split(pool, is_split - absorbed, size if is_split else size - block.size)
 
     def _obtain(self, pool: Pool, size: int, nbytes: int) -> Block:
         """Climb the out-of-memory ladder, from where the cache has no fitting block."""
@@ -181,7 +159,7 @@ class DeviceAllocator:
         self._collect_garbage()
         options = self._options
         if options.throw_on_npumalloc_oom:
-            needed = self._totals.reserved_bytes.current + self._cost(pool, size)
+            needed = self._ledger.totals.reserved_bytes.current + self._cost(pool, size)
             if options.per_process_memory_fraction * self._capacity < needed and self._is_within_cap(needed):
                 self._ledger.tallies["num_oom_rejections"] += 1
                 raise self._out_of_memory(nbytes)
@@ -214,7 +192,7 @@ class DeviceAllocator:
         # While this thread waited for a stream, another may have made or dropped the pool.
         pool = self._pools.setdefault((pool.stream, pool.is_small), pool)
         cost = self._cost(pool, size)
-        if cost > self._capacity or not self._is_within_cap(self._totals.reserved_bytes.current + cost):
+        if cost > self._capacity or not self._is_within_cap(self._ledger.totals.reserved_bytes.current + cost):
             return None
         try:
             if self._expanders:
@@ -222,7 +200,7 @@ class DeviceAllocator:
             address = self._driver.allocate(self._device, cost)
         except OutOfMemoryError:
             return None
-        self._count_reserved(pool, address, cost)
+        self._ledger.count_reserved(pool, address, cost)
         return pool.put(pool.add_segment(address, cost, State.FREE))
 
     def _release_abandoned(self) -> None:
@@ -238,7 +216,7 @@ class DeviceAllocator:
         threshold = self._options.garbage_collection_threshold
         if threshold is None or self._cap is None:
             return
-        limit, reserved = int(threshold * self._cap), self._totals.reserved_bytes
+        limit, reserved = int(threshold * self._cap), self._ledger.totals.reserved_bytes
         if reserved.current <= limit:
             return
         self._wait_for(self._busy_streams(self._free_segments(is_small=False)))
@@ -310,38 +288,11 @@ class DeviceAllocator:
             return
         pool.remove(block)
         del pool.segments[block.address]
-        self._count_reserved(pool, block.address, -block.size)
+        self._ledger.count_reserved(pool, block.address, -block.size)
         self._driver.free(self._device, block.address)
 
-    def _count_held(self, block: Block, sign: int) -> None:
-        stats = self._stats[block.pool.is_small]
-        stats.allocation.add(sign)
-        stats.allocated_bytes.add(sign * block.size)
-        if block.size >= self._options.max_split_size:
-            self._oversize_allocations.add(sign)
-
-    def _count_split(self, pool: Pool, blocks: int, nbytes: int) -> None:
-        stats = self._stats[pool.is_small]
-        if blocks:
-            stats.inactive_split.add(blocks)
-        stats.inactive_split_bytes.add(nbytes)
-
-    def _count_reserved(self, pool: Pool, address: int, change: int) -> None:
-        stats = self._stats[pool.is_small]
-        grew = change > 0
-        stats.reserved_bytes.add(change)
-        self._ledger.tallies["num_device_alloc" if grew else "num_device_free"] += 1
-        if self._expanders:
-            action = "segment_map" if grew else "segment_unmap"
-        else:
-            action = "segment_alloc" if grew else "segment_free"
-            stats.segment.add(1 if grew else -1)
-            if abs(change) >= self._options.max_split_size:
-                self._oversize_segments.add(1 if grew else -1)
-        self.history.note(action, pool, abs(change), addr=address)
-
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
-        totals = self._totals
+        totals = self._ledger.totals
         allocated, reserved = totals.allocated_bytes.current, totals.reserved_bytes.current
         pending = totals.active_bytes.current - allocated
         allowed = "" if self._cap is None else f"; {format_size(self._cap)} allowed by the memory fraction"

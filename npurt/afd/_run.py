@@ -1,0 +1,132 @@
+"""What an operator has while it runs on its stream: windows, the context's fields, and waits for flags."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npurt.afd._context import (
+    FFN,
+    RUN_FLAG,
+    SIDE_NAMES,
+    Dimensions,
+)
+from npurt.afd._window import Link
+from npurt.driver import Label
+from npurt.errors import AbortedError, CommTimeoutError
+from npurt.runtime._allocation import Span
+
+Values = np.ndarray[Any, Any]
+_MAX_NAP = 0.01
+EMPTY_ID, FIRST_EMPTY_ID = 0x7FFFFFFF, 1_000_000
+"""What most writers mark an empty slot with, and the least expert id that means one."""
+
+
+class Area(NamedTuple):
+    """One side's window, local or a peer's."""
+
+    dimensions: Dimensions
+    side: int
+    memory: Values
+
+    def info(self) -> Values:
+        """FFN side: `[session, micro-batch]` rows of flag, layer and expert ids. Attention: a flag per slot."""
+        shape = (*self.dimensions[:2], -1) if self.side == FFN else self.dimensions.grid(self.side)
+        return self.memory[: self.dimensions.info_bytes(self.side)].view(np.int32).reshape(shape)
+
+    def records(self, nbytes: int, offset: int = 0) -> Values:
+        """Return `nbytes` of every record, from `offset` on, as the rows of a matrix."""
+        start, end = self.dimensions.data_offset(self.side), self.dimensions.window_bytes(self.side)
+        return self.memory[start:end].reshape(math.prod(self.dimensions.grid(self.side)), -1)[
+            :, offset : offset + nbytes
+        ]
+
+
+class Run:
+    """An operator's view of its station while it runs on the stream. It keeps no array alive."""
+
+    def __init__(self, area: Area, context: Span, origin: Span, workspace: Span, link: Link | None, label: Label):
+        self.dimensions = area.dimensions
+        self.area = area
+        self.destinations = {} if link is None else link.destinations
+        self._label = label
+        self._runtime = context.runtime
+        self._timeout = context.runtime.settings.timeout
+        self._words = context.borrow(writable=True).view(np.uint32)
+        self._origin_flag = origin.borrow(writable=False).view(np.uint32)[RUN_FLAG // 4 :]
+        self._workspace = workspace.borrow(writable=True)
+        self._handle = None if link is None else link.handle
+
+    def __getitem__(self, offset: int) -> int:
+        return int(self._words[offset // 4])
+
+    def __setitem__(self, offset: int, value: int) -> None:
+        self._words[offset // 4] = value
+
+    @property
+    def is_stopped(self) -> bool:
+        return not (self[RUN_FLAG] and self._origin_flag[0])
+
+    def workspace(self) -> list[Values]:
+        """Return the layer, session, micro-batch and expert ids of the sessions that were taken."""
+        parts = self.dimensions.workspace_parts()
+        *columns, experts = (self._workspace[start : start + size].view(np.int32) for start, size in parts)
+        return [*columns, experts.reshape(self.dimensions.sessions, -1)]
+
+    def peer(self, rank: int) -> Area:
+        """Return the window of a rank on the other side."""
+        assert self._handle is not None
+        side = 1 - self.area.side
+        check_peer_size(self._label.name, self._handle.sizes, rank, self.dimensions, side)
+        return Area(self.dimensions, side, self._handle.memory(rank))
+
+    def signal(self, rank: int | None = None) -> None:
+        """Order earlier writes before later ones for `rank`, or for all, and wake it."""
+        if self._handle is not None:
+            for peer in range(len(self._handle.sizes)) if rank is None else [rank]:
+                self._handle.signal(peer)
+
+    def other_side(self) -> set[int]:
+        """Return the ranks that are not known to be on this one's side."""
+        assert self._handle is not None
+        return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.area.side}
+
+    def wait(self, is_ready: Callable[[], object], is_needed: Callable[[int], object]) -> bool:
+        """Sleep until `is_ready()`. Return false if the context was stopped, ready or not.
+
+        It fails once a rank that `is_needed` has left, or all of the other side have.
+        """
+
+        def missed(gone: set[int]) -> set[int]:
+            others = self.other_side()
+            return others if others <= gone else set(filter(is_needed, gone & others))
+
+        def is_over() -> bool:
+            return self.is_stopped or bool(is_ready())
+
+        if self._handle is not None:
+            self._handle.wait(is_over, missed, self._label)
+            return not self.is_stopped
+        began = time.monotonic()  # a plain array: nobody rings, so look ever less often
+        while not is_over():
+            waited = time.monotonic() - began
+            if waited > self._timeout:
+                raise CommTimeoutError(f"{self._label} timed out after {self._timeout:g} s waiting for its flags")
+            if self._runtime.ended is not None:
+                raise AbortedError(f"{self._label} was still waiting when its runtime ended")
+            time.sleep(min(waited / 4, _MAX_NAP))
+        return not self.is_stopped
+
+
+def check_peer_size(name: str, sizes: Sequence[int], rank: int, dimensions: Dimensions, side: int) -> None:
+    if not 0 <= rank < len(sizes):
+        raise ValueError(f"{name}: there is no rank {rank} among the window's {len(sizes)}")
+    if sizes[rank] < dimensions.window_bytes(side):
+        raise ValueError(
+            f"{name}: the window of rank {rank} has {sizes[rank]} bytes, but the {SIDE_NAMES[side]} side needs "
+            f"{dimensions.window_bytes(side)}; check which ranks are on which side, and see npurt.afd.window_size"
+        )
