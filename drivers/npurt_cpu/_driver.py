@@ -122,7 +122,7 @@ class CpuDriver(Driver):
         )
         kind: type[CpuComm] = DirectComm
         if root.transport == "direct":
-            mailbox, boards = self._lobby.join(root, hello, self._detector.board())
+            mailbox, boards = self._lobby.join(root, hello, self._detector.board(), member.creator)
         else:
             try:
                 from npurt_cpu._mpi import MpiComm

@@ -29,7 +29,7 @@ class Lobby:
         self._lock = threading.Lock()
         self._switchboards: weakref.WeakValueDictionary[bytes, Switchboard] = weakref.WeakValueDictionary()
 
-    def join(self, root: Root, hello: Hello, board: BinaryIO) -> tuple[Mailbox, list[BinaryIO]]:
+    def join(self, root: Root, hello: Hello, board: BinaryIO, creator: int | None) -> tuple[Mailbox, list[BinaryIO]]:
         """Block until all ranks are there. Return this rank's mailbox, and the other processes' boards."""
         if root.host != _system.host_identity():
             raise CommError(
@@ -49,7 +49,8 @@ class Lobby:
                     "process that created the root info does not answer"
                 ) from None
             except (ConnectionError, FileNotFoundError):
-                raise PeerError(f"rank {hello.rank} cannot join at {hello.site}, since {USED_UP}") from None
+                cause = USED_UP if creator is None else f"rank {creator} died or gave up before all had joined"
+                raise PeerError(f"rank {hello.rank} cannot join at {hello.site}, since {cause}") from None
             except OSError as error:
                 raise DriverError(f"rank {hello.rank} cannot join at {hello.site}: {error}; see `ulimit -n`") from error
             if not addresses:

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from npurt.comm import _collectives, _transfers
 from npurt.comm._channel import Channel
-from npurt.comm._root_info import RootInfo, create_root_info, seal, unseal
+from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
 from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
@@ -66,7 +66,7 @@ class Communicator(Local):
         if name is not None and (len(str(as_name(name)).encode()) > _MAX_NAME_BYTES or "\0" in name):
             raise ValueError(f"name {name[:40]!r} must be at most {_MAX_NAME_BYTES} bytes of text, without NUL")
         rank = as_int(f"with size {size}, rank", rank, 0, size - 1)
-        member = Membership(rank, size, state.index, _peer_timeout(timeout), buffer_size_mb, name)
+        member = Membership(rank, size, state.index, _peer_timeout(timeout), buffer_size_mb, name, root_info._creator)
         self._channel = Channel(state, root_info._payload, member)
 
     @classmethod
@@ -249,7 +249,7 @@ class Communicator(Local):
         if not group:
             return None
         return Communicator(
-            RootInfo.from_bytes(unseal(envelopes[group[0]].tobytes())),
+            from_rank_zero(unseal(envelopes[group[0]].tobytes())),
             rank=group.index(self.rank),
             size=len(group),
             device=self.device,

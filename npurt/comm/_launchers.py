@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from npurt.comm import _meeting
-from npurt.comm._root_info import RootInfo, create_root_info
+from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero
 from npurt.config import parse_bool
 from npurt.errors import ConfigError
 
@@ -86,7 +86,7 @@ def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
         return create_root_info(device, spans_hosts=False)
     carry = _choose_carrier(launch)
     letter = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
-    return RootInfo.from_bytes(carry(_meeting.Meeting(launch.rank, launch.size, letter, timeout)))
+    return from_rank_zero(carry(_meeting.Meeting(launch.rank, launch.size, letter, timeout)))
 
 
 def _choose_carrier(launch: Launch) -> _meeting.Carrier:

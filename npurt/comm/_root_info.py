@@ -21,7 +21,8 @@ class RootInfo:
     Its creator need not be a rank, but must live until all have joined. Whoever has it can join.
     """
 
-    __slots__ = ("_driver", "_payload")
+    __slots__ = ("_creator", "_driver", "_payload")
+    _creator: int | None
     _driver: str
     _payload: bytes
 
@@ -66,7 +67,14 @@ class RootInfo:
 
 def _make(driver: str, payload: bytes) -> RootInfo:
     info = object.__new__(RootInfo)
-    info._driver, info._payload = driver, payload
+    info._driver, info._payload, info._creator = driver, payload, None
+    return info
+
+
+def from_rank_zero(letter: bytes) -> RootInfo:
+    """Read a root info that rank 0 is known to have made, so that its end can be laid to that rank."""
+    info = RootInfo.from_bytes(letter)
+    info._creator = 0
     return info
 
 

@@ -21,6 +21,8 @@ class Membership(NamedTuple):
     timeout: float
     buffer_size_mb: int | None
     name: str | None
+    creator: int | None = None
+    """The rank that made the root info, if that is known."""
 
 
 class Collective(NamedTuple):
