@@ -148,6 +148,15 @@ class Settings:
         """Map each setting's name to its environment variable."""
         return {name: value.variable for name, value in vars(cls).items() if isinstance(value, _Setting)}
 
+    def warn_of_misspellings(self) -> None:
+        """Only near misses warn, since a plug-in driver may have variables of its own."""
+        known = self.variables().values()
+        for name in [name for name in os.environ if name.upper().startswith("NPURT_") and name not in known]:
+            import difflib
+
+            for meant in difflib.get_close_matches(name.upper(), known, 1, 0.88):
+                warnings.warn(f"{name} is not a setting of npurt; did you mean {meant}?", ConfigWarning, stacklevel=2)
+
     def allocator_string(self) -> tuple[str, str]:
         """Return the variable that configures the allocators, and its text."""
         if self.alloc_conf is not None or "NPURT_ALLOC_CONF" in os.environ:

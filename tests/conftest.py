@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("NPURT_", "ASCEND_", "PYTORCH_", "MASTER_"))]:
     del os.environ[name]
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin in each of the hundreds of interpreters started
 
 
 @pytest.fixture

@@ -192,5 +192,5 @@ def _describe(start: str, stuck: Mapping[str, Node]) -> str:
         texts[_MAX_LINES:] = [f"and {len(texts) - _MAX_LINES} more"]
     return "\n  ".join(["deadlock: these wait for each other, and none can go on.", *texts]) + (
         "\nEvery send needs its receive to be reached: order the calls alike on all ranks, or put opposite "
-        "transfers in one comm.batch()"
+        "transfers in one batch, as batch.send and batch.recv"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from npurt.driver import format_ranks
+from npurt.driver import format_ranks, format_site
 from npurt.errors import MismatchError
 
 
@@ -27,7 +27,7 @@ def disagreement(headers: dict[int, Header]) -> MismatchError:
     for rank, header in sorted(headers.items()):
         groups.setdefault(header[:3], []).append(rank)
     lines = [
-        f"{format_ranks(ranks)} called {signature} at {file}:{line}"
+        f"{format_ranks(ranks)} called {signature} at {format_site((file, line, ''))}"
         for (signature, file, line), ranks in sorted(groups.items(), key=lambda group: len(group[1]))
     ]
     return MismatchError("\n  ".join(["ranks disagree about an operation; make these calls match:", *lines[:16]]))

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     options, extra = parser.parse_known_args(arguments)
     if extra and not hasattr(options, "extra"):
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(extra)}")
     options.extra = [argument for argument in extra if argument != "--"]
     try:
         status: int = _COMMANDS[options.command].execute(options)

@@ -109,6 +109,8 @@ def _run(comm: npurt.Communicator, options: argparse.Namespace) -> int:
     as_int("-r, the root,", options.root, 0, comm.size - 1)
     devices = f"driver {npurt.driver_name()} ({comm.device.name})"
     say(f"# {name} on {comm.size} rank(s), {devices}, NPURT_CHECK={os.environ['NPURT_CHECK']}")
+    if comm.size == 1:
+        say("# One rank has nobody to talk to: use --ranks N, -t N or a launcher.")
     say(f"#{'':49}{'out-of-place':^34}{'in-place':^34}")
     say(
         f"#{'size':>11}{'count':>13}{'type':>10}{'redop':>8}{'root':>7}"

@@ -30,7 +30,7 @@ _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank.py")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", "-np", "--ranks", type=whole_number(1), default=1, metavar="N", help="how many (1)")
+    parser.add_argument("-n", "-np", "--ranks", type=whole_number(1), metavar="N", help="how many (1)")
     parser.add_argument("--trace", metavar="FILE", help="write a timeline of all ranks there")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
     parser.add_argument("script", metavar="SCRIPT")
@@ -40,7 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     options.is_module |= options.script == "npurt"  # as in `npurt run -n 2 npurt bench all_reduce`
     if not options.is_module and not os.path.isfile(options.script):
-        raise ValueError(f"there is no file {options.script!r}; name a Python script, or a module with -m")
+        raise ValueError(f"there is no file {options.script!r}; name a script, without `python`, or a module with -m")
+    if options.ranks is None and "-n" in options.arguments:
+        print("npurt run: starting 1 rank; a -n that comes after the script is the script's", file=sys.stderr)
+    options.ranks = options.ranks or 1
     if Settings().driver == "cpu":
         current().device(options.ranks - 1)
     environment = os.environ | job_environment()

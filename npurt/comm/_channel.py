@@ -7,7 +7,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Sequence
 
-from npurt.driver import Label, Membership
+from npurt.driver import Label, Membership, format_site
 from npurt.errors import AbortedError, ClosedError, CommError
 from npurt.runtime._allocation import Span
 from npurt.runtime._door import arrive, enqueue, reach
@@ -29,6 +29,7 @@ class Channel:
         self.is_closed = self.is_dropped = False
         self._lock = threading.Lock()
         self._last: Mark | None = None
+        self._closed_at = ""
         self._unrecorded: Lane | None = None
         self._window_work: dict[Lane, Mark] = {}
         self._own_lane: Lane | None = None
@@ -50,7 +51,7 @@ class Channel:
         self.runtime.enter()
         error = self._abortion or self.handle.error
         if self.is_closed and self._abortion is None:
-            raise ClosedError(f"rank {self.rank} has closed this communicator; make a new one")
+            raise ClosedError(f"rank {self.rank} closed this communicator{self._closed_at}; make a new one")
         if error is not None:
             # Until the program has waited for the last operation, the error is for that wait to raise.
             # Raising it here would make the place depend on timing.
@@ -97,6 +98,7 @@ class Channel:
         """Wait for the operations and release the communicator, even if one of them failed."""
         if self.is_closed:
             return
+        self._closed_at = f" at {format_site(call_site())}"
         marks = [] if self._abortion else self._marks()
         try:
             for mark in marks:

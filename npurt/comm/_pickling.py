@@ -59,7 +59,8 @@ def _pack(name: str, value: object) -> list[bytes]:
         if pickles:
             return pickles
         raise TypeError(
-            f"spawn: {name} cannot be sent to another process ({summarize(error)}); pass plain data, "
+            f"spawn: {name} cannot be sent to another process ({summarize(error)}); a function takes along the "
+            "globals that it uses. Pass plain data, make arrays inside it from comm.device, "
             "or use mode='thread'"
         ) from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from npurt.runtime._arguments import as_int, as_timeout, describe
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._door import host_query, host_wait, stream_wait
 from npurt.runtime._lane import Lane, Mark
-from npurt.runtime._observer import Traffic
+from npurt.runtime._observer import Observer, Step, Traffic
 from npurt.runtime._stream import Local, Stream, lane_for
 
 
@@ -97,24 +98,44 @@ def _check_apart(name: str, items: Sequence[Item]) -> None:
             end_of_receives = span.address + span.nbytes
 
 
+class _Collected(Observer):
+    """The transfers of an open batch. It refuses work that would read one's target, and get the old contents."""
+
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self._thread = threading.get_ident()
+
+    def queueing(self, step: Step) -> None:
+        for span in step.reads if threading.get_ident() == self._thread else ():
+            if any(not item.is_send and item.span.overlaps(span) for item in self.items):
+                raise ValueError(
+                    f"{step.label} reads the target of a batch.recv, which is queued only when its `with` block "
+                    "ends; move it after the block"
+                )
+
+
 class Batch(Local):
     """Collects sends and receives, made by `Communicator.batch`. They are queued when the block ends."""
 
-    __slots__ = ("_channel", "_items", "_stream")
+    __slots__ = ("_channel", "_collected", "_stream")
 
     def __init__(self, channel: Channel, stream: Stream | None) -> None:
         self._channel = channel
         self._stream = stream
-        self._items: list[Item] | None = None
+        self._collected: _Collected | None = None
 
     def __enter__(self) -> Self:
-        self._items = []
+        runtime, self._collected = self._channel.runtime, _Collected()
+        with runtime.lock:
+            runtime.observers = [self._collected, *runtime.observers]
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        items, self._items = self._items, None
-        if error is None and items:
-            queue(self._channel, "batch", items, self._stream)
+        runtime, collected, self._collected = self._channel.runtime, self._collected, None
+        with runtime.lock:
+            runtime.observers = [observer for observer in runtime.observers if observer is not collected]
+        if error is None and collected is not None and collected.items:
+            queue(self._channel, "batch", collected.items, self._stream)
 
     def send(self, x: Array, peer: int) -> None:
         self._add(make_item(self._channel, "send", True, x, peer))
@@ -124,9 +145,9 @@ class Batch(Local):
         return x
 
     def _add(self, item: Item) -> None:
-        if self._items is None:
+        if self._collected is None:
             raise ClosedError("a batch takes transfers only inside its block: `with comm.batch() as batch:`")
-        self._items.append(item)
+        self._collected.items.append(item)
 
 
 class Work(Local):

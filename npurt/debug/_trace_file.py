@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from npurt.config import job_start
 from npurt.errors import ConfigError
 
+_OPENING = b'{"traceEvents"'
+
 
 class Process(NamedTuple):
     """What one device did: the events of each stream, in microseconds after `origin`."""
@@ -40,6 +42,10 @@ def check_writable(path: str) -> None:
     folder = os.path.dirname(path)
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise ConfigError(f"NPURT_TRACE={path!r} cannot be written; name a file in a folder that exists")
+    if os.path.isfile(path) and not path.lower().endswith(".json"):
+        with open(path, "rb") as file:
+            if not _OPENING.startswith(file.read(len(_OPENING))):
+                raise ConfigError(f"the trace would overwrite {path!r}, which is not one; name a new or a .json file")
 
 
 def append_to_trace(path: str, processes: Sequence[Process]) -> None:

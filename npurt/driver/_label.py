@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 
 Site = tuple[str, int, str]
@@ -9,7 +10,9 @@ Site = tuple[str, int, str]
 
 
 def format_site(site: Site) -> str:
-    return f"{site[0]}:{site[1]}"
+    shell = sys.modules["IPython"].get_ipython() if "ipykernel_" in site[0] and "IPython" in sys.modules else None
+    cell = shell and getattr(shell.compile, "format_code_name", lambda file: None)(site[0])
+    return f"{' '.join(cell) if cell else site[0]}:{site[1]}"  # a notebook's cell has only a made-up file
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

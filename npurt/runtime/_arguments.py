@@ -84,6 +84,8 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
         raise TypeError(
             f"dtype {dtype!r:.80} is not supported; use NumPy's bool, an integer, float or complex type, "
             "or 'bfloat16', by name or as a NumPy dtype"
+            + "; a shape is one tuple, as in (2, 3)"
+            * isinstance(dtype, int)
         )
     return result if result.isnative else result.newbyteorder("=")
 

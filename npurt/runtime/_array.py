@@ -36,7 +36,21 @@ class Array(Buffer):
         raise TypeError("the host cannot write device memory; use x[a:b].copy_from(values) or npurt.ops.fill")
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        self._span.runtime.enter()
         raise TypeError(f"NumPy cannot read {self!r} directly; download it with numpy()")
+
+    def _refuse_operator(self, other: object = None) -> NoReturn:
+        self._span.runtime.enter()
+        raise TypeError("device arrays have no operators; use npurt.ops or a kernel, or download with numpy()")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_operator
+    __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse_operator
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = "; download it with numpy(), or use npurt.ops" * (hasattr(np.ndarray, name) or name == "cpu")
+            raise AttributeError(f"an npurt.Array has no attribute {name!r}{hint}")
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
         """Copy values of the same shape and dtype into this array, in stream order.
@@ -54,7 +68,9 @@ class Array(Buffer):
 def span_of(operation: str, name: str, array: object) -> Span:
     """Return the span of an argument that must be a live device array."""
     if not isinstance(array, Array):
-        hint = "" if array is None else "; upload host data with device.asarray()"
+        hint = "; upload host data with device.asarray()" * (isinstance(array, list) or hasattr(array, "shape"))
+        if isinstance(array, str | Stream):
+            hint = "; options such as op= and stream= are keywords"
         raise TypeError(f"{operation}: {name} must be an npurt.Array, not {describe(array)}{hint}")
     span = array._span
     span.owner.get()

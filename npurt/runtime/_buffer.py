@@ -171,10 +171,15 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
     if array.dtype.kind in "OUS":
         raise TypeError(f"cannot take {describe(value)} as numbers: NumPy reads it as dtype {array.dtype}")
     as_dtype(array.dtype)
-    if dtype is None or hasattr(value, "dtype"):
+    return array if dtype is None or hasattr(value, "dtype") else convert(array, dtype)
+
+
+def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Return the values as `dtype`. Floats may be rounded, but nothing is cut off or wrapped."""
+    if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(dtype) if array.dtype.kind != "c" or dtype.kind == "c" else None
     if converted is None or (dtype.kind in "biu" and not np.array_equal(converted, array)):
-        raise ValueError(f"{describe(value)} has values that {dtype} cannot hold; convert it with NumPy first")
+        raise ValueError(f"the input has values that {dtype} cannot hold; if that is meant, convert it with astype()")
     return converted

@@ -25,7 +25,7 @@ from npurt.runtime._arguments import (
     describe,
 )
 from npurt.runtime._array import Array
-from npurt.runtime._buffer import as_host_array, wrap
+from npurt.runtime._buffer import as_host_array, convert, wrap
 from npurt.runtime._copy import write_now
 from npurt.runtime._door import arrive, reach
 from npurt.runtime._elementwise import queue_elementwise
@@ -137,9 +137,8 @@ class Device:
 
         The array is finished on return, and the call waits for no other work.
         """
-        wanted = None if dtype is None else as_dtype(dtype)
-        values = as_host_array(host, wanted)
-        array = self.empty(values.shape, values.dtype if wanted is None else wanted)
+        values = as_host_array(host) if dtype is None else convert(as_host_array(host), as_dtype(dtype))
+        array = self.empty(values.shape, values.dtype)
         _initialize(array._span, values)
         return array
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from npurt.driver import Label, format_site
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
+from npurt.runtime._site import raising_site
 
 
 class Failure(NamedTuple):
@@ -25,8 +26,8 @@ class Failure(NamedTuple):
             error.args = (f"{cause}\n  in {queued}",)
             error.__cause__ = cause.__cause__
         else:
-            frames = traceback.extract_tb(cause.__traceback__)
-            where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+            site = raising_site(cause)
+            where = "" if site is None else f" (at {format_site(site)})"
             error = KernelError(f"{queued}, raised {summarize(cause)}{where}")
             error.__cause__ = cause
         return error

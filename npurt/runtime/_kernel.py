@@ -80,6 +80,8 @@ def _make_kernel(function: Callable[..., object], written_names: frozenset[str])
 
     @functools.wraps(function)
     def launch(*args: Any, stream: Stream | None = None, **kwargs: Any) -> None:
+        if stream is None and args and isinstance(args[-1], Stream):
+            raise TypeError(f"{name}: a stream is passed by keyword, as stream=")
         _launch(function, name, parameters.written(args, kwargs), args, kwargs, stream)
 
     return launch

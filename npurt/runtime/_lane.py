@@ -62,6 +62,7 @@ class Lane:
         """How far the work is known to be done, by any means. It orders nothing."""
         self.failures: list[Failure] = []
         self.is_closed = False
+        self.closed_by = ""
         self.is_hidden = False
         """Whether the user reaches it only through `Work` objects."""
         self._spoiled: deque[tuple[int, Lane, int, NpurtError]] = deque(maxlen=64)
@@ -98,7 +99,7 @@ class Lane:
 
     def check_open(self) -> None:
         if self.is_closed:
-            raise ClosedError(f"{self} is closed; make another with device.create_stream()")
+            raise ClosedError(f"{self} was closed{self.closed_by}; make another with device.create_stream()")
 
     def here(self) -> Point:
         """Return the end of what is queued. No lock is needed: both fields advance after the driver call."""

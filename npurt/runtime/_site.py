@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 import warnings
 
 from npurt.driver import Site
@@ -30,6 +31,16 @@ def call_site() -> Site:
         frame = frame.f_back
     code = frame.f_code
     return code.co_filename, frame.f_lineno, code.co_name
+
+
+def raising_site(error: BaseException) -> Site | None:
+    """Return the innermost frame of an exception's traceback that is outside npurt and its drivers."""
+    sites = [
+        (frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not _is_ours[frame.f_code.co_filename] and not frame.f_globals.get("__name__", "").startswith("npurt_")
+    ]
+    return sites[-1] if sites else None
 
 
 def warn_at(site: Site, message: str, category: type[Warning]) -> None:

@@ -96,6 +96,7 @@ class Runtime:
     @_Once
     def driver(self) -> Driver:
         self._on_start()
+        self.settings.warn_of_misspellings()
         return load_driver(self.settings.driver, self.settings)
 
     @_Once
@@ -151,7 +152,7 @@ class Runtime:
         if self.ended is not None:
             raise ClosedError(self.ended)
         if self.kernel_threads and threading.get_ident() in self.kernel_threads:
-            raise NpurtError("a kernel may not call npurt; pass it what it needs as arguments, and use NumPy on them")
+            raise NpurtError("a kernel may not call npurt; pass each array as an argument of its own, and use NumPy")
         if self.dropped:
             self.collect()
 
@@ -176,10 +177,11 @@ class Runtime:
             if index not in self.devices:
                 count = self.driver.device_count()
                 if not 0 <= index < count:
-                    hint = "NPURT_CPU_DEVICES and " if self.settings.driver == "cpu" else ""
+                    hint = f"set NPURT_CPU_DEVICES={max(index + 1, 1)}, or " if self.settings.driver == "cpu" else ""
                     raise ValueError(
                         f"there is no device {index}: driver {self.settings.driver!r} has {count}, numbered from "
-                        f"0; see {hint}ASCEND_RT_VISIBLE_DEVICES"
+                        f"0, and each rank needs its own. Before the first use of npurt, {hint}check "
+                        "ASCEND_RT_VISIBLE_DEVICES"
                     )
                 self.devices[index] = DeviceState(self, index)
             return self.devices[index]

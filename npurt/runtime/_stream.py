@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from typing_extensions import Self
 
-from npurt.driver import Capability
+from npurt.driver import Capability, format_site
 from npurt.errors import ClosedError, NpurtError
 from npurt.runtime._allocation import Span
 from npurt.runtime._arguments import as_timeout, describe
 from npurt.runtime._door import arrive, host_query, host_wait, reach, stream_wait
 from npurt.runtime._lane import Lane, Mark
+from npurt.runtime._site import call_site
 from npurt.runtime._state import DeviceState, Runtime
 
 if TYPE_CHECKING:
@@ -107,6 +108,7 @@ class Stream(Local):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
+            self._lane.closed_by += " by its `with` block, which does not select a stream as `stream=` does"
 
     @property
     def device(self) -> Device:
@@ -164,10 +166,10 @@ class Stream(Local):
         """Wait for queued work and release the stream, even if that raises. Closing twice is harmless."""
         lane = self._lane
         if self._is_default:
-            raise ValueError(f"{lane} is shared by the whole program and cannot be closed; synchronize() it")
+            raise ValueError(f"{lane} is shared by the whole program and cannot be closed, by close() or by `with`")
         if lane.is_closed or lane.runtime.ended is not None:
             return
-        point = lane.here()
+        point, lane.closed_by = lane.here(), f" at {format_site(call_site())}"
         reach("Stream.close", point, lane.handle, None)
         try:
             arrive(point)

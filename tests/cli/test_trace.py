@@ -59,3 +59,9 @@ def test_bad_paths_and_files_are_explained(tmp_path):
         npurt.Device(0).zeros(1)
     assert_names(run(*NPURT, "trace", __file__, status=1).stderr, "is not a trace")
     assert_names(run(*NPURT, "trace", "absent.json", status=1).stderr, "absent.json")
+
+
+def test_a_script_is_never_taken_for_the_trace_file(script):
+    program = script("")
+    assert_names(run(*NPURT, "run", "--trace", program, program, status=1).stderr, "would overwrite")
+    assert program.read_text().startswith("import")

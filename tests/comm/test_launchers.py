@@ -157,7 +157,7 @@ def test_npurt_run_fails_with_its_ranks(script, body, status, text):
 def test_npurt_run_runs_a_script_as_python_does(script, tmp_path):
     script("", "neighbour.py")
     program = script("\nimport neighbour; print(__name__, sys.argv[1:])")
-    assert run_cleanly(*NPURT, "run", program, "-n", "a b") == "__main__ ['-n', 'a b']\n"
+    assert run_cleanly(*NPURT, "run", "-n", 1, program, "-n", "a b") == "__main__ ['-n', 'a b']\n"
     assert run_cleanly(*NPURT, "run", "-m", "program", cwd=tmp_path) == "__main__ []\n"
     assert_names(run(*NPURT, "run", "-n", 9, program, status=1).stderr, "NPURT_CPU_DEVICES")
     assert_names(run(*NPURT, "run", "absent.py", status=1).stderr, "absent.py")

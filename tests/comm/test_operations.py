@@ -188,3 +188,15 @@ def test_a_mistake_leaves_the_communicator_usable(npurt_spawn, mistake, kind, te
         return comm.all_reduce(x).numpy().tolist()
 
     assert npurt_spawn(program, 2) == [[2] * 4] * 2
+
+
+def test_reading_a_receive_inside_its_batch_is_refused(npurt_spawn):
+    def program(comm):
+        x, y = comm.device.full(1, comm.rank), comm.device.zeros(1)
+        with comm.batch() as batch:
+            batch.send(x, 1 - comm.rank)
+            with pytest.raises(ValueError, match="after the block"):
+                batch.recv(y, 1 - comm.rank).numpy()
+        return y.numpy().item()
+
+    assert npurt_spawn(program, 2) == [1, 0]

@@ -50,7 +50,7 @@ def test_no_exception_ends_a_stream(stream, error):
 
 def test_a_kernel_may_not_call_npurt(stream):
     npurt.kernel(lambda: stream.synchronize())(stream=stream)
-    with pytest.raises(npurt.KernelError, match="may not call npurt"):
+    with pytest.raises(npurt.KernelError, match=f"may not call npurt.*at {here(-1)}"):
         stream.synchronize()
 
 
@@ -104,6 +104,7 @@ def test_fresh_runtime_raises_what_nobody_waited_for_and_closes_its_objects(devi
         (lambda x: npurt.kernel(lambda a, b: None)(x), TypeError, "'b'"),
         (lambda x: npurt.kernel(lambda: None)(), ValueError, "stream="),
         (lambda x: npurt.kernel(writes="a")(lambda a, b: None)(np.zeros(2), x), TypeError, "asarray"),
+        (lambda x: npurt.kernel(lambda a, b=0: None)(x, x.device.default_stream), TypeError, "stream="),
         (lambda x: ops.divide(x, 2), TypeError, "int32"),
         (lambda x: ops.subtract(x.view("bool"), True), TypeError, "bool"),
         (lambda x: ops.add(x, 0.5), ValueError, "0.5"),
@@ -152,3 +153,10 @@ def test_what_a2_lacks_warns_once(device):
     with pytest.warns(npurt.PortabilityWarning, match="A2 cannot add uint32"):
         ops.add(x, 1, out=x)
     assert ops.add(x, 1).numpy().tolist() == [3]
+
+
+def test_a_stream_that_with_closed_says_so(stream):
+    with stream:
+        pass
+    with pytest.raises(npurt.ClosedError, match="does not select a stream"):
+        stream.record()

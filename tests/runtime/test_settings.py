@@ -74,3 +74,11 @@ def test_errors_survive_pickling():
         assert (type(clone).__name__, str(clone)) == (name, "text")
     clone = pickle.loads(pickle.dumps(npurt.DriverError("text", call="aclInit", code=7)))
     assert (clone.call, clone.code) == ("aclInit", 7)
+
+
+def test_a_misspelt_variable_warns(monkeypatch):
+    monkeypatch.setenv("NPURT_TIMOUT", "3")
+    monkeypatch.setenv("NPURT_TOY_COLOUR", "red")
+    with fresh_runtime(), pytest.warns(npurt.ConfigWarning, match="did you mean NPURT_TIMEOUT") as caught:
+        npurt.device_count()
+    assert len(caught) == 1
