@@ -1,4 +1,5 @@
 import os
+import signal
 from textwrap import dedent
 
 import pytest
@@ -11,6 +12,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("NPURT_", "ASCEND_", "PYTORCH_", "MASTER_"))]:
     del os.environ[name]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin in each of the hundreds of interpreters started
 
 

@@ -92,6 +92,7 @@ def fault_rank(options):
     print(f"pid {os.getpid()}")
     npurt.Communicator.from_env().close()  # from here on the ranks are in step
     if rank == options.victim:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
         signal.signal(signal.SIGALRM, strike)
         signal.setitimer(signal.ITIMER_REAL, options.delay)
     try:

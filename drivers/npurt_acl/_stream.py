@@ -232,3 +232,5 @@ class AclStream(DriverStream):
                     release()
                 for purpose, (address, _) in self._scratch.items():
                     _memory.free(acl, self.device.index, address, pinned=purpose == "host")
+        if self._callbacks is not None and self._callbacks.error is not None:
+            raise self._callbacks.error  # it came after the last wait
