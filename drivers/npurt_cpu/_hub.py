@@ -10,14 +10,14 @@ import selectors
 import socket
 import time
 
-from npurt.errors import CommError, PeerError
+from npurt.errors import CommError, CommTimeoutError, PeerError
 from npurt_cpu import _system
 from npurt_cpu._rendezvous import Rendezvous
 from npurt_cpu._roster import Hello, Root, Roster, refusal
 from npurt_cpu._wire import MAX_MESSAGE, MAX_RANKS, encode
 
 _STRANGER_SECONDS = 5.0
-_LINGER_SECONDS = 60.0
+_LINGER_SECONDS, _PARTING_SECONDS = 60.0, 1.0
 _MAX_STRANGERS = MAX_RANKS
 
 
@@ -33,6 +33,7 @@ class Hub(Rendezvous):
         """Connections that have not shown the token yet, oldest first, with their deadlines."""
         self._guests: dict[socket.socket, tuple[Hello, list[int]]] = {}
         self._error: CommError | None = None
+        self._is_parting = False
         self._untold = 0
         """After an error: how many ranks may still arrive and should hear of it."""
         super().__init__(Root("direct", _system.host_identity(), address, secrets.token_bytes(32)))
@@ -63,15 +64,24 @@ class Hub(Rendezvous):
 
     def _serve_once(self) -> bool:
         with selectors.PollSelector() as selector:
-            for connection in (*self._guests, *self._strangers, self._listener, self._alarm):
+            for connection in (
+                *self._guests,
+                *self._strangers,
+                self._listener,
+                *[self._alarm] * (not self._is_parting),
+            ):
                 selector.register(connection, selectors.EVENT_READ, connection)
             deadlines = [*self._strangers.values(), self._roster.deadline]
             ready = [key.data for key, _ in selector.select(min([3600, *(d - time.monotonic() for d in deadlines)]))]
         try:
             for connection in ready:
                 if connection is self._alarm:
-                    return False
-                if connection is self._listener:
+                    if self._error is None or isinstance(self._error, CommTimeoutError):
+                        return False
+                    # Ranks that are a moment behind should hear the real cause, and not blame this process.
+                    self._roster.deadline = min(self._roster.deadline, time.monotonic() + _PARTING_SECONDS)
+                    self._is_parting = True
+                elif connection is self._listener:
                     self._accept()
                 elif connection in self._guests:
                     rank = self._guests[connection][0].rank
