@@ -15,7 +15,7 @@ from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap
 from npurt.runtime._door import host_wait
 from npurt.runtime._site import call_site
-from npurt.runtime._stream import Local, release_later
+from npurt.runtime._stream import Local
 
 
 class Link(NamedTuple):
@@ -53,7 +53,7 @@ class Window(Local):
         def release(uses: dict[Any, int]) -> None:
             busy = [user for user, position in uses.items() if not user.has_finished(position)]
             if busy:
-                release_later(runtime, *(user.drain for user in busy), handles[0].close)
+                runtime.chores.start(*(user.drain for user in busy), handles[0].close)
             else:
                 handles[0].close()
 

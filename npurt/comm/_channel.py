@@ -15,7 +15,6 @@ from npurt.runtime._lane import Lane, Mark
 from npurt.runtime._observer import Traffic
 from npurt.runtime._site import call_site
 from npurt.runtime._state import DeviceState
-from npurt.runtime._stream import release_later
 
 
 class Channel:
@@ -115,7 +114,7 @@ class Channel:
         """For a communicator that was dropped: nothing more can be queued, and peers should hear that."""
         self.is_dropped = True
         if not self.is_closed:
-            release_later(self.runtime, self._drain, self.release)
+            self.runtime.chores.start(self._drain, self.release)
 
     def _drain(self) -> None:
         for point, event in self._marks():
@@ -142,4 +141,4 @@ class Channel:
             if lane is not None and lane.finished >= lane.position:
                 lane.release()
             elif lane is not None:
-                release_later(self.runtime, lane.drain, lane.release)
+                self.runtime.chores.start(lane.drain, lane.release)

@@ -69,6 +69,7 @@ def _after_fork() -> None:
     if _current is not None:
         if _current.is_used:
             _current.ended = _FORKED
+            _current.chores.is_closed = True
         else:
             _current.start_over()
 
@@ -146,6 +147,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
             for comm in list(runtime.communicators):
                 comm.abort(reason)
     is_idle = is_idle or drain(_GRACE)
+    runtime.chores.close(10 * _GRACE * is_idle)
 
     lost += _take_failures(runtime)
     if runtime.has_started("observers"):

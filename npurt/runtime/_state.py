@@ -24,6 +24,7 @@ from npurt.errors import (
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
 from npurt.memory._options import Options, parse_options
+from npurt.runtime._chores import Chores
 from npurt.runtime._lane import Lane
 from npurt.runtime._observer import Observer
 from npurt.runtime._site import call_site, warn_at
@@ -84,6 +85,7 @@ class Runtime:
         """By address."""
         self.dropped: deque[Allocation] = deque()
         """The collector can interrupt any thread, even one that holds a lock, so finalizers only add here."""
+        self.chores = Chores()
         self.kernel_threads: set[int] = set()
         self.reported: weakref.WeakSet[CommError] = weakref.WeakSet()
         """Failures of communicators that the program knows of. Each can fail many operations."""

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import _thread
-import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NoReturn
 
 from typing_extensions import Self
 
 from npurt.driver import Capability, format_site
-from npurt.errors import ClosedError, NpurtError
+from npurt.errors import ClosedError
 from npurt.runtime._allocation import Span
 from npurt.runtime._arguments import as_timeout, describe
 from npurt.runtime._door import arrive, host_query, host_wait, reach, stream_wait
 from npurt.runtime._lane import Lane, Mark
 from npurt.runtime._site import call_site
-from npurt.runtime._state import DeviceState, Runtime
+from npurt.runtime._state import DeviceState
 
 if TYPE_CHECKING:
     from npurt.runtime._device import Device
@@ -100,7 +98,7 @@ class Stream(Local):
     def __del__(self) -> None:
         lane = getattr(self, "_lane", None)
         if lane is not None and not lane.is_closed and not self._is_default:
-            release_later(lane.runtime, lane.drain, lane.release)
+            lane.runtime.chores.start(lane.drain, lane.release)
 
     def __enter__(self) -> Self:
         return self
@@ -187,20 +185,6 @@ def new_stream(lane: Lane, *, is_default: bool = False) -> Stream:
     stream._is_default = is_default
     stream._lane = lane
     return stream
-
-
-def release_later(runtime: Runtime, *steps: Callable[[], object]) -> None:
-    """Run clean-up that may block on a thread of its own. It takes no lock, so finalizers can call it."""
-
-    def run() -> None:
-        with contextlib.suppress(NpurtError):  # what is left is released, or reported, at exit
-            for step in steps:
-                if runtime.ended is None:
-                    step()
-
-    if runtime.ended is None:
-        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
-            _thread.start_new_thread(run, ())
 
 
 def lane_for(name: str, stream: Stream | None, spans: Iterable[Span], device: DeviceState | None = None) -> Lane:

@@ -1,0 +1,48 @@
+"""Clean-up that may block, done in the background for objects that were dropped."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import threading
+from collections.abc import Callable
+
+from npurt.errors import NpurtError
+
+
+class Chores:
+    def __init__(self) -> None:
+        self.is_closed = False
+        """Once set, nothing more starts: the runtime's end releases whatever is left."""
+        self._running: set[threading.Lock] = set()
+
+    def start(self, *steps: Callable[[], object]) -> None:
+        """Run the steps on a thread of their own. It waits for no lock, so finalizers can call it."""
+        done = threading.Lock()
+
+        def finish() -> None:
+            self._running.discard(done)
+            done.release()
+
+        def run() -> None:
+            try:
+                with contextlib.suppress(NpurtError):  # what is left is released, or reported, at the end
+                    for step in steps:
+                        if not self.is_closed:
+                            step()
+            finally:
+                finish()
+
+        if not self.is_closed:
+            done.acquire()
+            self._running.add(done)
+            try:
+                _thread.start_new_thread(run, ())  # `threading` would take locks of its own
+            except RuntimeError:  # no thread can start while the interpreter exits
+                finish()
+
+    def close(self, patience: float) -> None:
+        """Wait up to `patience` seconds for each step that has begun, so that none outlasts its driver."""
+        self.is_closed = True
+        for done in list(self._running):
+            done.acquire(timeout=patience)
