@@ -3,11 +3,11 @@
 import contextlib
 import importlib.util
 import os
-import select
 import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -78,8 +78,11 @@ def started(*command, **variables):
 
 def wait_for_exit(pid):
     """Block until a process that is not this one's child has ended."""
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:
-        assert select.select([handle], [], [], DEADLINE)[0], f"process {pid} is still running"
+    deadline = time.monotonic() + DEADLINE
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while "zombie" not in Path(f"/proc/{pid}/status").read_text():
+            assert time.monotonic() < deadline, f"process {pid} is still running"
+            time.sleep(0.01)
 
 
 def free_port():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -20,6 +21,7 @@ IS_LINUX = sys.platform == "linux" and not os.environ.get("_NPURT_CPU_POSIX")
 TOO_MANY_IN_FLIGHT = errno.ETOOMANYREFS
 """What `send` fails with while too many descriptors wait in sockets."""
 
+_MFD_CLOEXEC = 1
 _F = TypeVar("_F", socket.socket, BinaryIO)
 _descriptors: weakref.WeakSet[socket.socket | BinaryIO] = weakref.WeakSet()
 
@@ -71,8 +73,10 @@ def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> Non
 
 def anonymous_file() -> BinaryIO:
     """Return an empty sparse file that has no name, so that nothing outlives the process."""
-    if IS_LINUX:
-        return adopt_file(os.memfd_create("npurt"))
+    if IS_LINUX:  # through libc, since Pythons built for old systems, such as conda's, have no `os.memfd_create`
+        create = getattr(ctypes.CDLL(None), "memfd_create", None)
+        if create is not None and (fd := create(b"npurt", _MFD_CLOEXEC)) >= 0:
+            return adopt_file(fd)
     with tempfile.TemporaryFile() as file:
         return adopt_file(os.dup(file.fileno()))
 
