@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from collections import Counter
 
@@ -109,40 +110,47 @@ def fault_rank(options):
         print(f"survivor {rank} {time.monotonic()} finished")
 
 
+def fault_job(kind, victim, delay):
+    """Run one job, and return what became of it and how long after its fault it ended."""
+    arguments = ["rank", "--kind", kind, "--victim", str(victim), "--delay", str(delay)]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "npurt", "run", "-n", str(RANKS), __file__, *arguments]
+        job = subprocess.run(command, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, timeout=60)
+        ended, story = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
+        assert not os.listdir(folder), story
+    assert "WRONG" not in job.stdout, story
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in re.findall(r"pid (\d+)", job.stdout)), story
+    struck = re.search(r"struck (\S+)", job.stdout)
+    if struck is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
+        assert job.stdout.count("finished") == RANKS, story
+        return ["jobs that the fault missed"], 0
+    assert ended - float(struck[1]) < 5 and f"npurt run: rank {victim} " in job.stderr, story
+    outcomes = [f"jobs hit by {kind}"]
+    for rank in set(range(RANKS)) - {victim}:
+        words = re.search(rf"survivor {rank} \S+ (.*)", job.stdout)
+        if words is None:
+            outcomes.append("survivors that the launcher stopped")
+        elif words[1] == "finished":
+            outcomes.append("survivors that had finished")
+        else:
+            assert f"rank {victim} " in words[1], story
+            outcomes.append("survivors that named the rank")
+    return outcomes, ended - float(struck[1])
+
+
 def faults(options):
     rng, tally, slowest = random.Random(options.seed), Counter(), 0.0
     for _ in range(options.jobs):
         kind, victim = rng.choice(["SIGKILL", "SIGINT", "raise"]), rng.randrange(RANKS)
-        arguments = ["rank", "--kind", kind, "--victim", str(victim), "--delay", str(rng.uniform(0.01, 0.25) ** 2)]
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "npurt", "run", "-n", str(RANKS), __file__, *arguments]
-            job = subprocess.run(
-                command, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, timeout=60
-            )
-            ended, story = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
-            assert not os.listdir(folder), story
-        assert "WRONG" not in job.stdout, story
-        assert not any(os.path.exists(f"/proc/{pid}") for pid in re.findall(r"pid (\d+)", job.stdout)), story
-        struck = re.search(r"struck (\S+)", job.stdout)
-        if struck is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
-            assert job.stdout.count("finished") == RANKS, story
-            tally["jobs that the fault missed"] += 1
-            continue
-        slowest = max(slowest, ended - float(struck[1]))
-        assert slowest < 5 and re.match(rf"(?s).*?npurt run: rank {victim} ", job.stderr), story
-        tally[f"jobs hit by {kind}"] += 1
-        for rank in set(range(RANKS)) - {victim}:
-            words = re.search(rf"survivor {rank} \S+ (.*)", job.stdout)
-            assert words is None or words[1] == "finished" or f"rank {victim} " in words[1], story
-            outcome = (
-                "were stopped by the launcher"
-                if words is None
-                else "had finished"
-                if words[1] == "finished"
-                else "named the rank"
-            )
-            tally[f"survivors that {outcome}"] += 1
+        try:
+            outcomes, seconds = fault_job(kind, victim, rng.uniform(0.01, 0.25) ** 2)
+        except (AssertionError, subprocess.TimeoutExpired):
+            traceback.print_exc()
+            outcomes, seconds = ["FAILURES"], 0
+        tally.update(outcomes)
+        slowest = max(slowest, seconds)
     print(*(f"{count} {what}" for what, count in sorted(tally.items())), sep="\n")
+    assert not tally["FAILURES"]
     print(f"no wrong result, nothing left behind, and every job ended within {slowest:.2f} s of its fault")
 
 

@@ -126,8 +126,10 @@ class _Job:
         self._listen(0)
         stopped = [rank for rank in self._ranks if rank.process.poll() is None]
         try:
-            for rank in stopped:
-                rank.process.terminate()
+            # All are frozen first, so that none sees another end and blames it.
+            for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+                for rank in stopped:
+                    rank.process.send_signal(number)
             deadline = time.monotonic() + 0.5
             for rank in stopped:
                 with contextlib.suppress(subprocess.TimeoutExpired):
