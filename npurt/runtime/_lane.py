@@ -155,5 +155,9 @@ class Lane:
             if not self.is_closed:
                 self.is_closed = True
                 self._fences.clear()
-                self.handle.close()
+                try:
+                    if self.finished >= self.position:  # events recorded since then may still be on their way
+                        self.handle.synchronize(None, Label("closing a stream", call_site()))
+                finally:
+                    self.handle.close()
         self.device.forget_spent_lanes()
