@@ -41,6 +41,8 @@ class CallbackThread:
             raise
         finally:
             self._is_subscribed.set()
+            if self._is_stopped.is_set():
+                self._thread.join()
 
     def launch(self, function: Callable[[], object], label: Label) -> None:
         acl, key = self._device.acl, next(self._keys)
@@ -61,10 +63,15 @@ class CallbackThread:
                 self.launch(self._is_stopped.set, Label("close", ("", 0, "")))
                 self._thread.join(10)
         finally:
-            self._is_stopped.set()
-            self.forget_pending()
-            self._thread.join(2 * _IDLE_MS / 1000)
+            self.halt()
             acl.call("aclrtUnSubscribeReport", self._thread.ident, self._stream)
+
+    def halt(self) -> None:
+        """End the thread without calling ACL. One that is stuck in the user's function is left behind."""
+        if not self._is_stopped.is_set():
+            self._is_stopped.set()
+            self._thread.join(10 * _IDLE_MS / 1000)
+        self.forget_pending()
 
     def _serve(self) -> None:
         acl = self._device.acl

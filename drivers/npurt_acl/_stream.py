@@ -219,6 +219,15 @@ class AclStream(DriverStream):
             self._state.wait_for(lambda: not self._users, 1)
         self._siblings.discard(self)
         self._awaited.clear()
+        try:
+            self._destroy()
+        finally:
+            if self._callbacks is not None:
+                self._callbacks.halt()
+        if self._callbacks is not None and self._callbacks.error is not None:
+            raise self._callbacks.error  # it came after the last wait
+
+    def _destroy(self) -> None:
         acl = self.acl
         with acl.on(self.device.index):
             is_idle = self.trouble is None and self._is_idle()
@@ -232,5 +241,3 @@ class AclStream(DriverStream):
                     release()
                 for purpose, (address, _) in self._scratch.items():
                     _memory.free(acl, self.device.index, address, pinned=purpose == "host")
-        if self._callbacks is not None and self._callbacks.error is not None:
-            raise self._callbacks.error  # it came after the last wait

@@ -61,6 +61,7 @@ def test_a_failure_at_any_call_is_a_driver_error(standin, script):
         if not (failed := acl.standin_failed_call().decode()):
             break
         print(failed, outcome)
+        assert not [thread for thread in threading.enumerate() if "(device" in thread.name], failed
     acl.standin_fail_in(0)
     """
     )
