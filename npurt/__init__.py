@@ -9,6 +9,7 @@ import importlib as _importlib
 import typing as _typing
 
 from npurt import ops
+from npurt._public import publish as _publish
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import spawn
@@ -94,6 +95,8 @@ __all__ = [
     "reset_peak_host_memory_stats",
     "spawn",
 ]
+
+_publish(__name__)
 
 _state.observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
 

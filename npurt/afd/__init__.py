@@ -1,5 +1,6 @@
 """Attention-FFN disaggregation: torch_npu's schedule context, and reference operators that run on it."""
 
+from npurt._public import publish as _publish
 from npurt.afd._attention import attention_to_ffn, attention_worker_combine
 from npurt.afd._context import AttentionFields, FfnFields, ScheduleContext, window_size
 from npurt.afd._ffn import TokenBatch, ffn_to_attention, ffn_worker_batching
@@ -30,3 +31,5 @@ __all__ = [
     "ffn_worker_scheduler_",
     "window_size",
 ]
+
+_publish(__name__)

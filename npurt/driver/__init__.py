@@ -4,6 +4,7 @@ Addresses, sizes, dtypes, labels and the driver's own handles cross the seam; pu
 Validation, pooling and lifetimes live above it, so a driver may trust its arguments.
 """
 
+from npurt._public import publish as _publish
 from npurt.driver._chips import CHIPS, Chip
 from npurt.driver._comm import Collective, DriverComm, DriverWindow, Membership, Transfer
 from npurt.driver._discovery import driver_names, load_driver
@@ -57,3 +58,5 @@ __all__ = [
     "widen",
     "widen_scaled",
 ]
+
+_publish(__name__)
