@@ -14,6 +14,7 @@ from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import spawn
 from npurt.comm._transfers import Batch, Work
+from npurt.engine import _runtime
 from npurt.errors import (
     AbortedError,
     ClosedError,
@@ -36,7 +37,6 @@ from npurt.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
-from npurt.runtime import _state
 from npurt.runtime._array import Array
 from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._kernel import kernel
@@ -98,7 +98,7 @@ __all__ = [
 
 _publish(__name__)
 
-_state.observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
+_runtime.observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
 
 if _typing.TYPE_CHECKING:
     from npurt import afd as afd

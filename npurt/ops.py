@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
-from npurt.runtime._allocation import allocate_device
+from npurt.engine._allocation import allocate_device
 from npurt.runtime._arguments import as_dtype, as_scalar
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._buffer import wrap

@@ -9,11 +9,11 @@ import numpy as np
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, blocks, check_range, copy_rows
-from npurt.afd._run import FIRST_EMPTY_ID, Run, Values, check_peer_size
+from npurt.afd._operator_context import FIRST_EMPTY_ID, Run, Values, check_peer_size
 from npurt.afd._schedulers import take_results
 from npurt.afd._window import Window
 from npurt.driver import widen
-from npurt.runtime._allocation import allocate_device
+from npurt.engine._allocation import allocate_device
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap

@@ -12,8 +12,8 @@ from npurt.afd._context import (
     ScheduleContext,
     own_fields,
 )
-from npurt.runtime._allocation import Allocation, Owner, Span
-from npurt.runtime._state import Runtime
+from npurt.engine._allocation import Allocation, Owner, Span
+from npurt.engine._runtime import Runtime
 
 
 def find_memory(runtime: Runtime, address: int, nbytes: int) -> Span | None:

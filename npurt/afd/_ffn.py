@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 from npurt.afd._context import ATTENTION, FFN, OUT_NUM, POLLING_INDEX
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
-from npurt.afd._run import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
+from npurt.afd._operator_context import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
 from npurt.afd._schedulers import take_sessions
 from npurt.afd._window import Window
-from npurt.runtime._allocation import allocate_device
+from npurt.engine._allocation import allocate_device
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap

@@ -22,15 +22,15 @@ from npurt.afd._context import (
     pack,
     unpack,
 )
-from npurt.afd._run import EMPTY_ID
+from npurt.afd._operator_context import EMPTY_ID
 from npurt.afd._window import Link
 from npurt.driver import CopyKind, address_of
-from npurt.runtime._allocation import Span
+from npurt.engine._allocation import Span
+from npurt.engine._lifecycle import current
 from npurt.runtime._arguments import describe
 from npurt.runtime._array import Array
 from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device
-from npurt.runtime._lifecycle import current
 from npurt.runtime._stream import Local
 
 _U64 = range(2**64)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from npurt.afd._holder import ScheduleContextHolder
-from npurt.afd._run import Values
-from npurt.afd._station import Station
+from npurt.afd._operator_call import Station
+from npurt.afd._operator_context import Values
 from npurt.afd._window import Link, Window
 from npurt.driver import bfloat16
-from npurt.runtime._allocation import Span
+from npurt.engine._allocation import Span
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array, span_of
 

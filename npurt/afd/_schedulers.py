@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
-from npurt.afd._run import Run, Values
-from npurt.afd._station import Station
-from npurt.runtime._allocation import Owner, Span
+from npurt.afd._operator_call import Station
+from npurt.afd._operator_context import Run, Values
+from npurt.engine._allocation import Owner, Span
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
 from npurt.runtime._stream import Stream, lane_for

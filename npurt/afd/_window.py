@@ -9,12 +9,12 @@ from typing_extensions import Self
 
 from npurt.comm._communicator import Communicator
 from npurt.driver import Capability, DriverWindow, Label
-from npurt.runtime._allocation import Allocation, Owner, Span
+from npurt.engine._allocation import Allocation, Owner, Span
+from npurt.engine._call_site import call_site
+from npurt.engine._scheduling import host_wait
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap
-from npurt.runtime._door import host_wait
-from npurt.runtime._site import call_site
 from npurt.runtime._stream import Local
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from npurt.comm._channel import Channel
+from npurt.comm._communicator_state import Channel
 from npurt.driver import Collective, Elementwise, Label, is_half
-from npurt.runtime._allocation import Span, allocate_device
+from npurt.engine._allocation import Span, allocate_device
+from npurt.engine._scheduling import await_result
+from npurt.engine._stream_state import Lane, Mark
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._buffer import wrap
-from npurt.runtime._door import await_result
-from npurt.runtime._lane import Lane, Mark
 from npurt.runtime._stream import Stream, lane_for
 
 _OPS = ("sum", "prod", "min", "max", "avg")

@@ -10,18 +10,18 @@ import numpy as np
 from typing_extensions import Self
 
 from npurt.comm import _collectives, _transfers
-from npurt.comm._channel import Channel
+from npurt.comm._communicator_state import Channel
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
+from npurt.engine._call_site import call_site
+from npurt.engine._failure import summarize
+from npurt.engine._lifecycle import current
+from npurt.engine._scheduling import await_result
 from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
 from npurt.runtime._array import Array
 from npurt.runtime._copy import read_now
 from npurt.runtime._device import Device
-from npurt.runtime._door import await_result
-from npurt.runtime._failure import summarize
-from npurt.runtime._lifecycle import current
-from npurt.runtime._site import call_site
 from npurt.runtime._stream import Local, Stream, lane_for
 
 Op = Literal["sum", "prod", "min", "max", "avg"]

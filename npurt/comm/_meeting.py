@@ -18,9 +18,9 @@ from collections.abc import Callable, Collection, Iterator
 from npurt.comm._root_info import MAX_BYTES, seal, unseal
 from npurt.comm._spawn import GRACE
 from npurt.driver import format_ranks, format_site
+from npurt.engine._call_site import call_site
+from npurt.engine._lifecycle import after_crash
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError
-from npurt.runtime._lifecycle import after_crash
-from npurt.runtime._site import call_site
 
 LAUNCHER_REQUEST = struct.Struct("<d")
 """To `npurt run`: the timeout, followed by the letter. Its reply begins with one of these bytes."""

@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
+from npurt.engine._failure import summarize
 from npurt.errors import NpurtError
-from npurt.runtime._failure import summarize
 
 
 def pickle_by_value(value: object) -> bytes:

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from npurt.comm._root_info import RootInfo
 from npurt.driver import format_ranks
+from npurt.engine._failure import summarize
+from npurt.engine._lifecycle import current
 from npurt.errors import CommTimeoutError, PeerError
 from npurt.runtime._arguments import as_int, as_timeout, describe
-from npurt.runtime._failure import summarize
-from npurt.runtime._lifecycle import current
 
 _T = TypeVar("_T")
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from typing_extensions import Self
 
-from npurt.comm._channel import Channel
+from npurt.comm._communicator_state import Channel
 from npurt.driver import CopyKind, Label, Transfer
+from npurt.engine._allocation import Span
+from npurt.engine._observer import Observer, Step, Traffic
+from npurt.engine._scheduling import host_query, host_wait, stream_wait
+from npurt.engine._stream_state import Lane, Mark
 from npurt.errors import ClosedError
-from npurt.runtime._allocation import Span
 from npurt.runtime._arguments import as_int, as_timeout, describe
 from npurt.runtime._array import Array, span_of
-from npurt.runtime._door import host_query, host_wait, stream_wait
-from npurt.runtime._lane import Lane, Mark
-from npurt.runtime._observer import Observer, Step, Traffic
 from npurt.runtime._stream import Local, Stream, lane_for
 
 

@@ -10,8 +10,7 @@ from npurt.driver._comm import Collective, DriverComm, DriverWindow, Membership,
 from npurt.driver._discovery import driver_names, load_driver
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
 from npurt.driver._host import address_of, apply_elementwise, host_bytes
-from npurt.driver._label import Label, Site, format_ranks, format_site
-from npurt.driver._seam import (
+from npurt.driver._interface import (
     SEAM_VERSION,
     Capability,
     CopyKind,
@@ -23,6 +22,7 @@ from npurt.driver._seam import (
     FailureHandler,
     VirtualMemory,
 )
+from npurt.driver._label import Label, Site, format_ranks, format_site
 
 __all__ = [
     "CHIPS",

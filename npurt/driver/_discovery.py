@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from npurt.config import Settings
-from npurt.driver._seam import SEAM_VERSION, Driver
+from npurt.driver._interface import SEAM_VERSION, Driver
 from npurt.errors import ConfigError, DriverError, NpurtError
 
 if TYPE_CHECKING:

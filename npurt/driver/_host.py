@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver._seam import Elementwise
+from npurt.driver._interface import Elementwise
 
 
 class _Memory:

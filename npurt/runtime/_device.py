@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from npurt.engine._allocation import Span, allocate_device
+from npurt.engine._lifecycle import current
+from npurt.engine._runtime import DeviceState
+from npurt.engine._scheduling import arrive, reach
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._summary import summarize
-from npurt.runtime._allocation import Span, allocate_device
 from npurt.runtime._arguments import (
     ShapeLike,
     as_dtype,
@@ -27,10 +30,7 @@ from npurt.runtime._arguments import (
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import as_host_array, convert, wrap
 from npurt.runtime._copy import write_now
-from npurt.runtime._door import arrive, reach
 from npurt.runtime._elementwise import queue_elementwise
-from npurt.runtime._lifecycle import current
-from npurt.runtime._state import DeviceState
 from npurt.runtime._stream import Stream, lane_for, new_stream
 
 

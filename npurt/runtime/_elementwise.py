@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import Elementwise, Label
-from npurt.runtime._allocation import Span
-from npurt.runtime._door import enqueue
-from npurt.runtime._lane import Lane
+from npurt.engine._allocation import Span
+from npurt.engine._scheduling import enqueue
+from npurt.engine._stream_state import Lane
 
 
 def queue_elementwise(

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NoReturn
 from typing_extensions import Self
 
 from npurt.driver import Capability, format_site
+from npurt.engine._allocation import Span
+from npurt.engine._call_site import call_site
+from npurt.engine._runtime import DeviceState
+from npurt.engine._scheduling import arrive, host_query, host_wait, reach, stream_wait
+from npurt.engine._stream_state import Lane, Mark
 from npurt.errors import ClosedError
-from npurt.runtime._allocation import Span
 from npurt.runtime._arguments import as_timeout, describe
-from npurt.runtime._door import arrive, host_query, host_wait, reach, stream_wait
-from npurt.runtime._lane import Lane, Mark
-from npurt.runtime._site import call_site
-from npurt.runtime._state import DeviceState
 
 if TYPE_CHECKING:
     from npurt.runtime._device import Device

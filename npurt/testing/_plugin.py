@@ -11,8 +11,8 @@ import pytest
 import npurt
 from npurt.config import format_size
 from npurt.driver import format_site
-from npurt.runtime._lifecycle import current, report, take_lost_errors
-from npurt.runtime._state import Runtime
+from npurt.engine._lifecycle import current, report, take_lost_errors
+from npurt.engine._runtime import Runtime
 from npurt.testing._fresh import fresh_runtime
 
 _HAS_PASSED = pytest.StashKey[bool]()

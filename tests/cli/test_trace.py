@@ -4,7 +4,7 @@ import pytest
 
 import npurt
 from npurt.cli._trace import measure
-from npurt.debug._trace_file import Slice, Track
+from npurt.debug.trace._file import Slice, Track
 from npurt.testing import fresh_runtime
 from support import NPURT, ROOT, assert_names, here, need_module, run, run_cleanly
 

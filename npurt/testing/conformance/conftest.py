@@ -7,7 +7,7 @@ import pytest
 
 import npurt
 from npurt.driver import Capability
-from npurt.runtime._lifecycle import current
+from npurt.engine._lifecycle import current
 
 
 def _require(capability: Capability) -> None:

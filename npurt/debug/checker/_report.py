@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from npurt.debug._history import Access, Birth
+from npurt.debug.checker._history import Access, Birth
 from npurt.driver import Label, format_site
+from npurt.engine._allocation import Allocation, Span
+from npurt.engine._stream_state import Lane
 from npurt.errors import RaceError
-from npurt.runtime._allocation import Allocation, Span
-from npurt.runtime._lane import Lane
 
 
 def describe_range(allocation: Allocation, start: int, end: int, itemsize: int = 1) -> str:

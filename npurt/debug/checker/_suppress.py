@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from npurt.runtime._allocation import Span
+from npurt.engine._allocation import Span
 from npurt.runtime._arguments import describe
 from npurt.runtime._buffer import Buffer
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from npurt.driver import Label
 
 if TYPE_CHECKING:
-    from npurt.runtime._allocation import Allocation, Span
-    from npurt.runtime._lane import Clock, Lane, Point
+    from npurt.engine._allocation import Allocation, Span
+    from npurt.engine._stream_state import Clock, Lane, Point
 
 
 class Traffic(NamedTuple):

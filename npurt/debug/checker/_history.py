@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from npurt.debug._intervals import IntervalMap
+from npurt.debug.checker._intervals import IntervalMap
 from npurt.driver import Label, Site
-from npurt.runtime._lane import Clock, Lane
+from npurt.engine._stream_state import Clock, Lane
 
 
 class Access:

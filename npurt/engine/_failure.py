@@ -7,8 +7,8 @@ import traceback
 from typing import NamedTuple
 
 from npurt.driver import Label, format_site
+from npurt.engine._call_site import raising_site
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
-from npurt.runtime._site import raising_site
 
 
 class Failure(NamedTuple):

@@ -5,18 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
-from npurt.debug import _report
-from npurt.debug._history import SETTLED, Access, Birth, History, Remnant
-from npurt.debug._intervals import IntervalMap
-from npurt.debug._suppress import is_suppressed
-from npurt.debug._watch import Watches
+from npurt.debug.checker import _report
+from npurt.debug.checker._history import SETTLED, Access, Birth, History, Remnant
+from npurt.debug.checker._intervals import IntervalMap
+from npurt.debug.checker._suppress import is_suppressed
+from npurt.debug.checker._watch import Watches
 from npurt.driver import Label, Site
+from npurt.engine._allocation import Allocation, Span
+from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._observer import HostAccess, Observer, Step, Traffic
+from npurt.engine._runtime import DeviceState
+from npurt.engine._stream_state import Point
 from npurt.errors import CommOrderWarning, UninitializedWarning
-from npurt.runtime._allocation import Allocation, Span
-from npurt.runtime._lane import Point
-from npurt.runtime._observer import HostAccess, Observer, Step, Traffic
-from npurt.runtime._site import call_site, warn_at
-from npurt.runtime._state import DeviceState
 
 
 def _is_audible(start: int, end: int) -> bool:

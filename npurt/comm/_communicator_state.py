@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 
 from npurt.driver import Label, Membership, format_site
+from npurt.engine._allocation import Span
+from npurt.engine._call_site import call_site
+from npurt.engine._observer import Traffic
+from npurt.engine._runtime import DeviceState
+from npurt.engine._scheduling import arrive, enqueue, reach
+from npurt.engine._stream_state import Lane, Mark
 from npurt.errors import AbortedError, ClosedError, CommError
-from npurt.runtime._allocation import Span
-from npurt.runtime._door import arrive, enqueue, reach
-from npurt.runtime._lane import Lane, Mark
-from npurt.runtime._observer import Traffic
-from npurt.runtime._site import call_site
-from npurt.runtime._state import DeviceState
 
 
 class Channel:

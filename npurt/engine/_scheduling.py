@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from npurt.driver import DriverEvent, DriverStream, Label
+from npurt.engine._allocation import Span
+from npurt.engine._call_site import call_site
+from npurt.engine._observer import Step, Traffic
+from npurt.engine._stream_state import Lane, Mark, Point
 from npurt.errors import WaitTimeoutError
-from npurt.runtime._allocation import Span
-from npurt.runtime._lane import Lane, Mark, Point
-from npurt.runtime._observer import Step, Traffic
-from npurt.runtime._site import call_site
 
 
 def enqueue(

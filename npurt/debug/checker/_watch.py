@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import zlib
 
-from npurt.debug._history import Access
-from npurt.debug._report import describe_range, hidden_write
+from npurt.debug.checker._history import Access
+from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.driver import Site, format_site, host_bytes
+from npurt.engine._allocation import Allocation
+from npurt.engine._stream_state import Lane, Point
 from npurt.errors import RaceError
-from npurt.runtime._allocation import Allocation
-from npurt.runtime._lane import Lane, Point
 
 
 class _Watch:

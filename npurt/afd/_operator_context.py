@@ -17,8 +17,8 @@ from npurt.afd._context import (
 )
 from npurt.afd._window import Link
 from npurt.driver import Label
+from npurt.engine._allocation import Span
 from npurt.errors import AbortedError, CommTimeoutError
-from npurt.runtime._allocation import Span
 
 Values = np.ndarray[Any, Any]
 _MAX_NAP = 0.01

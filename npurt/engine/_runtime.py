@@ -13,6 +13,10 @@ import numpy as np
 
 from npurt.config import Settings
 from npurt.driver import Capability, Driver, Site, load_driver
+from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._cleanup import Chores
+from npurt.engine._observer import Observer
+from npurt.engine._stream_state import Lane
 from npurt.errors import (
     ClosedError,
     CommError,
@@ -24,13 +28,9 @@ from npurt.errors import (
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
 from npurt.memory._options import Options, parse_options
-from npurt.runtime._chores import Chores
-from npurt.runtime._lane import Lane
-from npurt.runtime._observer import Observer
-from npurt.runtime._site import call_site, warn_at
 
 if TYPE_CHECKING:
-    from npurt.runtime._allocation import Allocation
+    from npurt.engine._allocation import Allocation
 
 _T = TypeVar("_T")
 

@@ -15,12 +15,12 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npurt.driver import DriverEvent, Label
+from npurt.engine._call_site import call_site
+from npurt.engine._failure import Failure
 from npurt.errors import ClosedError, NpurtError
-from npurt.runtime._failure import Failure
-from npurt.runtime._site import call_site
 
 if TYPE_CHECKING:
-    from npurt.runtime._state import DeviceState
+    from npurt.engine._runtime import DeviceState
 
 Clock = Mapping["Lane", int]
 _serials = itertools.count(1)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from npurt.driver import Label
+from npurt.engine._call_site import call_site
+from npurt.engine._failure import summarize
+from npurt.engine._runtime import Runtime
 from npurt.errors import CommError, NpurtError, WaitTimeoutError
-from npurt.runtime._failure import summarize
-from npurt.runtime._site import call_site
-from npurt.runtime._state import Runtime
 
 _GRACE = 1.0
 _FORKED = (

@@ -10,12 +10,12 @@ import time
 from collections import Counter, deque
 from typing import Any
 
-from npurt.debug._trace_file import Process, append_to_trace, check_writable
+from npurt.debug.trace._file import Process, append_to_trace, check_writable
 from npurt.driver import Capability, DriverEvent, Label, format_site
-from npurt.runtime._lane import Lane, Point
-from npurt.runtime._observer import Observer, Step
-from npurt.runtime._site import call_site
-from npurt.runtime._state import DeviceState
+from npurt.engine._call_site import call_site
+from npurt.engine._observer import Observer, Step
+from npurt.engine._runtime import DeviceState
+from npurt.engine._stream_state import Lane, Point
 
 _BACKLOG = 256
 """How many operations of a stream may hold events before the finished ones are read; hardware has few."""

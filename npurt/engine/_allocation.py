@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import Label, Site, address_of, format_site, host_bytes
+from npurt.engine._call_site import call_site
+from npurt.engine._observer import HostAccess
+from npurt.engine._runtime import DeviceState, Runtime
+from npurt.engine._stream_state import Lane
 from npurt.errors import ClosedError
 from npurt.memory._host import HostAllocator
-from npurt.runtime._lane import Lane
-from npurt.runtime._observer import HostAccess
-from npurt.runtime._site import call_site
-from npurt.runtime._state import DeviceState, Runtime
 
 Release = Callable[[dict[Any, int]], None]
 

@@ -16,15 +16,15 @@ from npurt.afd._context import (
     own_fields,
     unpack,
 )
-from npurt.afd._run import Area, Run
+from npurt.afd._operator_context import Area, Run
 from npurt.afd._window import Link
 from npurt.driver import Capability, Label
+from npurt.engine._allocation import Allocation, Owner, Span
+from npurt.engine._scheduling import enqueue
+from npurt.engine._stream_state import Lane
 from npurt.errors import ClosedError
-from npurt.runtime._allocation import Allocation, Owner, Span
 from npurt.runtime._array import span_of
 from npurt.runtime._copy import read_now
-from npurt.runtime._door import enqueue
-from npurt.runtime._lane import Lane
 
 _BYTE = np.dtype(np.uint8)
 

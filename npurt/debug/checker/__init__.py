@@ -1,0 +1,1 @@
+"""The race checker. Internal: `NPURT_CHECK` turns it on and off."""

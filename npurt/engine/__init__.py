@@ -1,0 +1,1 @@
+"""Operations, enqueue, waits, vector clocks, lifetimes and observers. Internal."""
