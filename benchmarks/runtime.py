@@ -88,7 +88,7 @@ def checker():
                 stream.wait(streams[1 - step % 2])
                 for index in range(1000):
                     ops.add(rows[index % 49], 1, out=rows[index % 49 + 1], stream=stream)
-                stream._lane.drain()  # bounds the queue without telling the checker anything
+                stream._state.drain()  # bounds the queue without telling the checker anything
                 samples.append((time.perf_counter() - start, resident_mib()))
         return samples
 

@@ -13,7 +13,7 @@ from npurt.runtime._arguments import as_dtype, as_scalar
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._buffer import wrap
 from npurt.runtime._elementwise import queue_elementwise
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 __all__ = ["add", "cast", "divide", "fill", "multiply", "subtract"]
 
@@ -22,18 +22,18 @@ def fill(x: Array, value: complex, *, stream: Stream | None = None) -> Array:
     """Set every element of `x` to `value`, and return `x`."""
     span = span_of("fill", "x", x)
     scalar = as_scalar("fill: value", value, span.dtype)
-    queue_elementwise(lane_for("fill", stream, (span,)), "fill", "fill", span, scalar=scalar)
+    queue_elementwise(resolve_stream("fill", stream, (span,)), "fill", "fill", span, scalar=scalar)
     return x
 
 
 def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
     """Return a new array with the values of `x` converted as NumPy's `astype` does."""
     span, dtype = span_of("cast", "x", x), as_dtype(dtype)
-    lane = lane_for("cast", stream, (span,))
-    lane.device.check_chip("cast", "cast", span.dtype)
-    lane.device.check_chip("cast", "cast", dtype)
-    result = allocate_device(lane.device, span.shape, dtype, lane)
-    queue_elementwise(lane, "cast", "cast", result, span)
+    stream_state = resolve_stream("cast", stream, (span,))
+    stream_state.device.check_chip("cast", "cast", span.dtype)
+    stream_state.device.check_chip("cast", "cast", dtype)
+    result = allocate_device(stream_state.device, span.shape, dtype, stream_state)
+    queue_elementwise(stream_state, "cast", "cast", result, span)
     return wrap(Array, result)
 
 
@@ -75,11 +75,11 @@ def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: St
             raise TypeError(f"{op}: a is {first.dtype} but {name} is {span.dtype}; convert one with npurt.ops.cast")
         if span.shape != first.shape:
             raise ValueError(f"{op}: a has shape {first.shape} but {name} has {span.shape}; nothing is broadcast")
-    lane = lane_for(op, stream, (first, *others.values()))
-    lane.device.check_chip(op, op, first.dtype)
+    stream_state = resolve_stream(op, stream, (first, *others.values()))
+    stream_state.device.check_chip(op, op, first.dtype)
     if out is None:
-        out = wrap(Array, allocate_device(lane.device, first.shape, first.dtype, lane))
+        out = wrap(Array, allocate_device(stream_state.device, first.shape, first.dtype, stream_state))
     elif any(out._span.overlaps(span) and out._span.address != span.address for span in inputs):
         raise ValueError(f"{op}: out partly overlaps an input; make it that input exactly, or a separate array")
-    queue_elementwise(lane, op, op, out._span, *inputs, scalar=scalar)
+    queue_elementwise(stream_state, op, op, out._span, *inputs, scalar=scalar)
     return out

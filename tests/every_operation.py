@@ -49,4 +49,4 @@ def tour(comm):
 
 if __name__ == "__main__":
     with npurt.Communicator.from_env() as world:
-        print(f"{len(tour(world))} operations on {type(world._channel.handle).__name__}\n", end="")
+        print(f"{len(tour(world))} operations on {type(world._state.handle).__name__}\n", end="")

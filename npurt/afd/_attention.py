@@ -9,7 +9,7 @@ import numpy as np
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, blocks, check_range, copy_rows
-from npurt.afd._operator_context import FIRST_EMPTY_ID, Run, Values, check_peer_size
+from npurt.afd._operator_context import FIRST_EMPTY_ID, OperatorContext, Values, check_peer_size
 from npurt.afd._schedulers import take_results
 from npurt.afd._window import Window
 from npurt.driver import widen
@@ -17,7 +17,7 @@ from npurt.engine._allocation import allocate_device
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 _INT32 = ("int32",)
 _MAX_ID = 2**31 - 1
@@ -47,8 +47,8 @@ def attention_to_ffn(
     is stopped first. `docs/afd.md` gives the arguments' shapes.
     """
     operands = Operands("attention_to_ffn", holder, ATTENTION)
-    name, station = operands.name, operands.station
-    sizes, dimensions = operands.link(window).handle.sizes, station.dimensions
+    name, call = operands.name, operands.call
+    sizes, dimensions = operands.link(window).handle.sizes, call.dimensions
     tokens = operands.array("x", x, HALVES, dimensions.tokens, None)
     routed = operands.array("expert_ids", expert_ids, _INT32, dimensions.tokens, None)
     hidden, shared = tokens.shape[1], dimensions.slots - routed.shape[1]
@@ -76,7 +76,7 @@ def attention_to_ffn(
     for rank in ffn_ranks:
         check_peer_size(name, sizes, rank, dimensions, FFN)
 
-    def send(run: Run) -> None:
+    def send(run: OperatorContext) -> None:
         if run.is_stopped:  # before anything is read: a stopped operator's outputs may be among the inputs
             return
         session, batch, layer = get_session(), get_batch(), get_layer()
@@ -106,7 +106,7 @@ def attention_to_ffn(
             row[0] = 1
             run.signal(rank)
 
-    station.queue(lane_for(name, stream, [station.context, *operands.reads]), operands.reads, [], send)
+    call.queue(resolve_stream(name, stream, [call.context, *operands.reads]), operands.reads, [], send)
 
 
 def _is_free(info_row: Values) -> bool:
@@ -159,8 +159,8 @@ def attention_worker_combine(
     Stopped, it gives zeros and the layer -1. `token_dtype` is 0 for float16 and 1 for bfloat16.
     """
     operands = Operands("attention_worker_combine", holder, ATTENTION)
-    name, station = operands.name, operands.station
-    dimensions = station.dimensions
+    name, call = operands.name, operands.call
+    dimensions = call.dimensions
     weights = operands.array("expert_scales", expert_scales, ("float32",), dimensions.tokens, None)
     if weights.shape[1] > dimensions.slots:
         raise ValueError(
@@ -170,14 +170,14 @@ def attention_worker_combine(
     hidden, dtype = as_int(f"{name}: hidden_size", hidden_size, 1), operands.token_dtype(token_dtype, 1)
     schedules = operands.flag("need_schedule", need_schedule)
     operands.check_fit(2 * hidden, "ffn_to_attn_token_size")
-    lane = lane_for(name, stream, [station.context, *operands.reads])
+    stream_state = resolve_stream(name, stream, [call.context, *operands.reads])
     outputs = [
-        allocate_device(lane.device, (dimensions.tokens, hidden), dtype, lane),
-        allocate_device(lane.device, (1,), np.dtype(np.int32), lane),
+        allocate_device(stream_state.device, (dimensions.tokens, hidden), dtype, stream_state),
+        allocate_device(stream_state.device, (1,), np.dtype(np.int32), stream_state),
     ]
     y, next_layer = (span.borrow(writable=True) for span in outputs)
 
-    def combine(run: Run) -> None:
+    def combine(run: OperatorContext) -> None:
         if not (take_results(run) if schedules else not run.is_stopped):
             y[...], next_layer[0] = 0, -1
             return
@@ -195,6 +195,6 @@ def attention_worker_combine(
                 y[block] = total
         next_layer[0] = get_layer() + 1
 
-    rotation = [station.field(MICRO_BATCH_ID)]
-    station.queue(lane, operands.reads + rotation, outputs + rotation * schedules, combine)
+    rotation = [call.field(MICRO_BATCH_ID)]
+    call.queue(stream_state, operands.reads + rotation, outputs + rotation * schedules, combine)
     return wrap(Array, outputs[0]), wrap(Array, outputs[1])

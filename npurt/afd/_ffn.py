@@ -10,14 +10,14 @@ from numpy.typing import DTypeLike
 from npurt.afd._context import ATTENTION, FFN, OUT_NUM, POLLING_INDEX
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
-from npurt.afd._operator_context import EMPTY_ID, FIRST_EMPTY_ID, Run, check_peer_size
+from npurt.afd._operator_context import EMPTY_ID, FIRST_EMPTY_ID, OperatorContext, check_peer_size
 from npurt.afd._schedulers import take_sessions
 from npurt.afd._window import Window
 from npurt.engine._allocation import allocate_device
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 _ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
 
@@ -53,22 +53,22 @@ def ffn_worker_batching(
     `token_dtype` is 0 for float16, 1 for bfloat16 and 2 for int8. `layer_num` is only checked.
     """
     operands = Operands("ffn_worker_batching", holder, FFN)
-    name, station = operands.name, operands.station
-    dimensions = station.dimensions
+    name, call = operands.name, operands.call
+    dimensions = call.dimensions
     experts, hidden = as_int(f"{name}: expert_num", expert_num, 1), as_int(f"{name}: hidden_size", hidden_size, 1)
     as_int(f"{name}: layer_num", layer_num, 0, experts)
     dtype, schedules = operands.token_dtype(token_dtype, 2), operands.flag("need_schedule", need_schedule)
     is_quantized, token_bytes = dtype == np.int8, hidden * dtype.itemsize
     operands.check_fit(token_bytes + 4 * is_quantized, "attn_to_ffn_token_size")
-    lane = lane_for(name, stream, [station.context])
+    stream_state = resolve_stream(name, stream, [call.context])
     per_session = dimensions.tokens * dimensions.slots
     rows = dimensions.sessions * per_session
     forms: list[tuple[tuple[int, ...], DTypeLike]]
     forms = [((rows, hidden), dtype), ((experts, 2), "i8"), *[((rows,), "i4")] * 4, ((rows,), "f4"), ((1,), "i8")]
-    outputs = [allocate_device(lane.device, shape, np.dtype(kind), lane) for shape, kind in forms]
+    outputs = [allocate_device(stream_state.device, shape, np.dtype(kind), stream_state) for shape, kind in forms]
     y, groups, *origins, scales, total = (span.borrow(writable=True) for span in outputs)
 
-    def sort(run: Run) -> None:
+    def sort(run: OperatorContext) -> None:
         for output in (groups, *origins, scales, total):
             output[...] = 0
         if schedules:
@@ -94,9 +94,9 @@ def ffn_worker_batching(
             scales[:count] = run.area.records(4, hidden)[records].view(np.float32).ravel()
 
     if schedules:
-        station.queue(lane, [], [*outputs, station.field(POLLING_INDEX)], sort)
+        call.queue(stream_state, [], [*outputs, call.field(POLLING_INDEX)], sort)
     else:
-        station.queue(lane, [station.field(OUT_NUM), station.workspace], outputs, sort)
+        call.queue(stream_state, [call.field(OUT_NUM), call.workspace], outputs, sort)
     return TokenBatch._make(wrap(Array, span) for span in outputs)
 
 
@@ -118,8 +118,8 @@ def ffn_to_attention(
     Session a is rank `attn_rank_table[a]`, or rank a without a table. The work never waits.
     """
     operands = Operands("ffn_to_attention", holder, FFN)
-    name, station = operands.name, operands.station
-    sizes, dimensions = operands.link(window).handle.sizes, station.dimensions
+    name, call = operands.name, operands.call
+    sizes, dimensions = operands.link(window).handle.sizes, call.dimensions
     results = operands.array("x", x, HALVES, None, None).view(np.uint8)
     # Rows past the count are rightly unwritten, and which those are is known only when the work runs.
     operands.reads[-1].note_export()
@@ -137,7 +137,7 @@ def ffn_to_attention(
         table = operands.array("attn_rank_table", attn_rank_table, ("int32",), dimensions.sessions)
     own_rank = operands.link(window).comm.rank
 
-    def send(run: Run) -> None:
+    def send(run: OperatorContext) -> None:
         count = get_count()
         for role, column, limit in zip(_ID_NAMES, columns, dimensions.grid(FFN), strict=True):
             check_range(role, column[:count], limit)
@@ -155,4 +155,4 @@ def ffn_to_attention(
             area.info().reshape(-1)[records[rows]] = 1
             run.signal(rank)
 
-    station.queue(lane_for(name, stream, [station.context, *operands.reads]), operands.reads, [], send)
+    call.queue(resolve_stream(name, stream, [call.context, *operands.reads]), operands.reads, [], send)

@@ -23,7 +23,7 @@ from npurt.afd._context import (
     unpack,
 )
 from npurt.afd._operator_context import EMPTY_ID
-from npurt.afd._window import Link
+from npurt.afd._window import WindowState
 from npurt.driver import CopyKind, address_of
 from npurt.engine._allocation import Span
 from npurt.engine._lifecycle import current
@@ -31,7 +31,7 @@ from npurt.runtime._arguments import describe
 from npurt.runtime._array import Array
 from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device
-from npurt.runtime._stream import Local
+from npurt.runtime._stream import NotPicklable
 
 _U64 = range(2**64)
 
@@ -52,7 +52,7 @@ def _integer(name: str, value: Any, allowed: range) -> int:
     return number
 
 
-class ScheduleContextHolder(Local):
+class ScheduleContextHolder(NotPicklable):
     """Owns a schedule context. The constructor only stores its arguments; `init` does the rest.
 
     `schedule_mode` is 0 for an FFN worker and 1 for an attention worker, and only that side's window counts.
@@ -106,7 +106,7 @@ class ScheduleContextHolder(Local):
         side, dimensions = self._parameters.schedule_mode, Dimensions.of(self._parameters)
         address, info = self._locate_window(dimensions.info_bytes(side))
         if info is not None and info.device is not None:
-            device: Device = info.device.face
+            device: Device = info.device.public_device
         else:
             device = self._device if isinstance(self._device, Device) else Device(self._device)
         _reset_flags(device, address, info, dimensions, side)
@@ -206,7 +206,7 @@ def _reset_flags(device: Device, address: int, known: Span | None, dimensions: D
     if known is not None:
         known.note_host_access("the schedule context's initialization", is_write=True)
         link = known.note_export().attachment
-        if isinstance(link, Link):
+        if isinstance(link, WindowState):
             link.announce(side)
     info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")
     if side == FFN:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from npurt.afd._holder import ScheduleContextHolder
-from npurt.afd._operator_call import Station
+from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import Values
-from npurt.afd._window import Link, Window
+from npurt.afd._window import Window, WindowState
 from npurt.driver import bfloat16
 from npurt.engine._allocation import Span
 from npurt.runtime._arguments import as_int, describe
@@ -27,16 +27,16 @@ class Operands:
         if not isinstance(holder, ScheduleContextHolder):
             raise TypeError(f"{name}: holder must be a ScheduleContextHolder, not {describe(holder)}")
         self.name = name
-        self.station = Station(name, holder.get_schedule_context_tensor(), side)
-        self.station.require_full_window()
+        self.call = OperatorCall(name, holder.get_schedule_context_tensor(), side)
+        self.call.require_full_window()
         self.reads: list[Span] = []
 
-    def link(self, window: Window) -> Link:
+    def link(self, window: Window) -> WindowState:
         if not isinstance(window, Window):
             raise TypeError(f"{self.name}: window must be an npurt.afd.Window, not {describe(window)}")
-        if self.station.link is None or self.station.window.address != window.array._live_span().address:
+        if self.call.link is None or self.call.window.address != window.array._live_span().address:
             raise ValueError(f"{self.name}: the holder is not on this window; create it with window.array, whole")
-        return self.station.link
+        return self.call.link
 
     def array(self, name: str, array: object, dtypes: tuple[str, ...], *shape: int | None) -> Values:
         """Return a view for the work to read. `None` is any length, and a leading axis of 1 may be added."""
@@ -66,7 +66,7 @@ class Operands:
         return bfloat16() if code == 1 else np.dtype(np.int8 if code else np.float16)
 
     def check_fit(self, nbytes: int, field: str) -> None:
-        capacity = getattr(self.station.binding.fields, field)
+        capacity = getattr(self.call.binding.fields, field)
         if not 0 < nbytes <= capacity:
             raise ValueError(f"{self.name}: a token of this size takes {nbytes} bytes, but {field} is {capacity}")
 

@@ -16,12 +16,12 @@ from npurt.afd._context import (
     own_fields,
     unpack,
 )
-from npurt.afd._operator_context import Area, Run
-from npurt.afd._window import Link
+from npurt.afd._operator_context import Area, OperatorContext
+from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
 from npurt.engine._allocation import Allocation, Owner, Span
 from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 from npurt.errors import ClosedError
 from npurt.runtime._array import span_of
 from npurt.runtime._copy import read_now
@@ -29,7 +29,7 @@ from npurt.runtime._copy import read_now
 _BYTE = np.dtype(np.uint8)
 
 
-class Station:
+class OperatorCall:
     """One operator call on a context. Making it checks all that can be checked before queueing."""
 
     def __init__(self, name: str, context: object, side: int) -> None:
@@ -61,7 +61,7 @@ class Station:
                 "workspace", self.binding.workspace, fields.ffn.layer_ids_buf, dimensions.workspace_bytes()
             )
         link = self.window.owner.get().attachment
-        self.link = link if isinstance(link, Link) else None
+        self.link = link if isinstance(link, WindowState) else None
 
     def _memory(self, role: str, reference: weakref.ref[Allocation] | None, address: int, nbytes: int) -> Span:
         allocation = None if reference is None else reference()
@@ -88,18 +88,24 @@ class Station:
     def field(self, offset: int, nbytes: int = 4) -> Span:
         return Span(self.context.owner, self.context.address + offset, (nbytes,), _BYTE)
 
-    def queue(self, lane: Lane, reads: Sequence[Span], writes: Sequence[Span], run: Callable[[Run], object]) -> None:
+    def queue(
+        self,
+        stream_state: StreamState,
+        reads: Sequence[Span],
+        writes: Sequence[Span],
+        run: Callable[[OperatorContext], object],
+    ) -> None:
         """The window and the run flag are kept alive but not declared, since flags and not streams order them."""
         undeclared = [self.window, self.context, *filter(None, [self.binding.origin])]
         if self.link is not None:
-            self.link.comm._channel.check_open()
+            self.link.comm._state.check_open()
 
         def launch(label: Label) -> None:
             area = Area(self.dimensions, self._side, self.window.borrow(writable=True))
             context = self.field(0, CONTEXT_BYTES)
-            work = Run(area, context, self.binding.origin or context, self.workspace, self.link, label)
-            lane.handle.call(lambda: run(work), label)
+            work = OperatorContext(area, context, self.binding.origin or context, self.workspace, self.link, label)
+            stream_state.handle.call(lambda: run(work), label)
 
-        enqueue(lane, self.name, [*reads, *(span.part(0, (0,)) for span in undeclared)], writes, launch)
+        enqueue(stream_state, self.name, [*reads, *(span.part(0, (0,)) for span in undeclared)], writes, launch)
         if self.link is not None:
-            self.link.comm._channel.note_window_work(lane)
+            self.link.comm._state.note_window_work(stream_state)

@@ -15,7 +15,7 @@ from npurt.afd._context import (
     SIDE_NAMES,
     Dimensions,
 )
-from npurt.afd._window import Link
+from npurt.afd._window import WindowState
 from npurt.driver import Label
 from npurt.engine._allocation import Span
 from npurt.errors import AbortedError, CommTimeoutError
@@ -46,10 +46,12 @@ class Area(NamedTuple):
         ]
 
 
-class Run:
-    """An operator's view of its station while it runs on the stream. It keeps no array alive."""
+class OperatorContext:
+    """An operator's view of its call while it runs on the stream. It keeps no array alive."""
 
-    def __init__(self, area: Area, context: Span, origin: Span, workspace: Span, link: Link | None, label: Label):
+    def __init__(
+        self, area: Area, context: Span, origin: Span, workspace: Span, link: WindowState | None, label: Label
+    ):
         self.dimensions = area.dimensions
         self.area = area
         self.destinations = {} if link is None else link.destinations

@@ -5,23 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
-from npurt.afd._operator_call import Station
-from npurt.afd._operator_context import Run, Values
+from npurt.afd._operator_call import OperatorCall
+from npurt.afd._operator_context import OperatorContext, Values
 from npurt.engine._allocation import Owner, Span
 from npurt.runtime._arguments import as_int
 from npurt.runtime._array import Array
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 _EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
 
 
-def _rotation(run: Run, offset: int) -> int:
+def _rotation(run: OperatorContext, offset: int) -> int:
     if run[offset] >= run.dimensions.micro_batches:
         raise ValueError(f"the context is at micro-batch {run[offset]} of {run.dimensions.micro_batches}")
     return run[offset]
 
 
-def take_sessions(run: Run, group_size: int, empty: int) -> tuple[Values, Values, Values]:
+def take_sessions(run: OperatorContext, group_size: int, empty: int) -> tuple[Values, Values, Values]:
     """Wait for tokens, and free their flags. Return the sessions taken, their micro-batches and their info rows."""
     info = run.area.info()
     count, micro_batches = run.dimensions[:2]
@@ -49,7 +49,7 @@ def take_sessions(run: Run, group_size: int, empty: int) -> tuple[Values, Values
     return sessions, batches, rows
 
 
-def take_results(run: Run) -> bool:
+def take_results(run: OperatorContext) -> bool:
     """Wait for every result of the next micro-batch, free their flags and move on. False means stopped."""
     batch = (_rotation(run, MICRO_BATCH_ID) + 1) % run.dimensions.micro_batches
     flags = run.area.info()[batch]
@@ -61,12 +61,12 @@ def take_results(run: Run) -> bool:
     return True
 
 
-def _checked_group_size(station: Station, sync_group_size: int, execute_mode: int) -> int:
-    sessions = station.dimensions.sessions
-    as_int(f"{station.name}: execute_mode", execute_mode, 0, 0)
-    group_size = as_int(f"{station.name}: sync_group_size", sync_group_size, 1, sessions)
+def _checked_group_size(call: OperatorCall, sync_group_size: int, execute_mode: int) -> int:
+    sessions = call.dimensions.sessions
+    as_int(f"{call.name}: execute_mode", execute_mode, 0, 0)
+    group_size = as_int(f"{call.name}: sync_group_size", sync_group_size, 1, sessions)
     if sessions % group_size:
-        raise ValueError(f"{station.name}: sync_group_size={group_size} must divide session_num={sessions}")
+        raise ValueError(f"{call.name}: sync_group_size={group_size} must divide session_num={sessions}")
     return group_size
 
 
@@ -78,26 +78,26 @@ def ffn_worker_scheduler_(
     With `sync_group_size` equal to `session_num` it waits for all sessions, one micro-batch after another.
     With a smaller one it takes every group of that many sessions that is ready. Stopped, it takes none.
     """
-    station = Station("ffn_worker_scheduler_", ctx, FFN)
-    group_size = _checked_group_size(station, sync_group_size, execute_mode)
+    call = OperatorCall("ffn_worker_scheduler_", ctx, FFN)
+    group_size = _checked_group_size(call, sync_group_size, execute_mode)
 
-    def schedule(run: Run) -> None:
+    def schedule(run: OperatorContext) -> None:
         run[OUT_NUM] = 0
         sessions, batches, rows = take_sessions(run, group_size, _EMPTY_AFTER_SCHEDULER)
         for column, values in zip(run.workspace(), (rows[:, 1], sessions, batches, rows[:, 2:]), strict=True):
             column[: len(rows)] = values
         run[OUT_NUM] = len(rows)
 
-    writes = [station.field(POLLING_INDEX), station.field(OUT_NUM), station.workspace]
-    station.queue(lane_for(station.name, stream, writes), [], writes, schedule)
+    writes = [call.field(POLLING_INDEX), call.field(OUT_NUM), call.workspace]
+    call.queue(resolve_stream(call.name, stream, writes), [], writes, schedule)
     return ctx
 
 
 def attention_worker_scheduler_(ctx: Array, *, stream: Stream | None = None) -> Array:
     """Queue a wait for all results of the next micro-batch, and move the context on to it. Returns `ctx`."""
-    station = Station("attention_worker_scheduler_", ctx, ATTENTION)
-    writes = [station.field(MICRO_BATCH_ID)]
-    station.queue(lane_for(station.name, stream, writes), [], writes, take_results)
+    call = OperatorCall("attention_worker_scheduler_", ctx, ATTENTION)
+    writes = [call.field(MICRO_BATCH_ID)]
+    call.queue(resolve_stream(call.name, stream, writes), [], writes, take_results)
     return ctx
 
 
@@ -105,22 +105,20 @@ def ffn_worker_scheduler(
     ctx: Array, *, sync_group_size: int = 1, execute_mode: int = 0, stream: Stream | None = None
 ) -> Array:
     """Run `ffn_worker_scheduler_` on a copy of the context, and return the copy. Flags are consumed all the same."""
-    station = Station("ffn_worker_scheduler", ctx, FFN)
-    group_size = _checked_group_size(station, sync_group_size, execute_mode)
-    return ffn_worker_scheduler_(_copy(station, ctx, stream), sync_group_size=group_size, stream=stream)
+    call = OperatorCall("ffn_worker_scheduler", ctx, FFN)
+    group_size = _checked_group_size(call, sync_group_size, execute_mode)
+    return ffn_worker_scheduler_(_copy(call, ctx, stream), sync_group_size=group_size, stream=stream)
 
 
 def attention_worker_scheduler(ctx: Array, *, stream: Stream | None = None) -> Array:
     """Run `attention_worker_scheduler_` on a copy of the context, and return the copy."""
-    station = Station("attention_worker_scheduler", ctx, ATTENTION)
-    return attention_worker_scheduler_(_copy(station, ctx, stream), stream=stream)
+    call = OperatorCall("attention_worker_scheduler", ctx, ATTENTION)
+    return attention_worker_scheduler_(_copy(call, ctx, stream), stream=stream)
 
 
-def _copy(station: Station, ctx: Array, stream: Stream | None) -> Array:
+def _copy(call: OperatorCall, ctx: Array, stream: Stream | None) -> Array:
     stream = ctx.device.default_stream if stream is None else stream
     copy = ctx.device.empty_like(ctx, stream=stream).copy_from(ctx, stream=stream)
-    origin = station.binding.origin or Span(
-        Owner(station.context.owner.get()), station.context.address, ctx.shape, ctx.dtype
-    )
-    copy._span.owner.get().attachment = station.binding._replace(origin=origin)
+    origin = call.binding.origin or Span(Owner(call.context.owner.get()), call.context.address, ctx.shape, ctx.dtype)
+    copy._span.owner.get().attachment = call.binding._replace(origin=origin)
     return copy

@@ -15,10 +15,10 @@ from npurt.engine._scheduling import host_wait
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array
 from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Local
+from npurt.runtime._stream import NotPicklable
 
 
-class Link(NamedTuple):
+class WindowState(NamedTuple):
     """What a window's allocation carries, so that an operator given only a context can reach the peers."""
 
     comm: Communicator
@@ -31,7 +31,7 @@ class Link(NamedTuple):
         self.handle.note(self.comm.rank)[0] = 1 + side
 
 
-class Window(Local):
+class Window(NotPicklable):
     """This rank's `nbytes` of a window. Every rank must make it, and that blocks; sizes may differ.
 
     Peers write into `array` through the AFD operators. Its contents start out arbitrary.
@@ -42,28 +42,28 @@ class Window(Local):
     def __init__(self, comm: Communicator, nbytes: int) -> None:
         if not isinstance(comm, Communicator):
             raise TypeError(f"Window: comm must be an npurt.Communicator, not {describe(comm)}")
-        nbytes, channel = as_int("Window: nbytes", nbytes, 1), comm._channel
-        runtime = channel.runtime
+        nbytes, comm_state = as_int("Window: nbytes", nbytes, 1), comm._state
+        runtime = comm_state.runtime
         runtime.require(Capability.WINDOWS, "Window")
-        lane, handles = channel.own_lane(), []
+        stream_state, handles = comm_state.own_stream(), []
 
         def launch(label: Label) -> None:
-            handles.append(channel.handle.create_window(lane.handle, nbytes, label))
+            handles.append(comm_state.handle.create_window(stream_state.handle, nbytes, label))
 
         def release(uses: dict[Any, int]) -> None:
-            busy = [user for user, position in uses.items() if not user.has_finished(position)]
+            busy = [user for user, position in uses.items() if not user.has_completed(position)]
             if busy:
-                runtime.chores.start(*(user.drain for user in busy), handles[0].close)
+                runtime.cleanup.start(*(user.drain for user in busy), handles[0].close)
             else:
                 handles[0].close()
 
-        mark = channel.submit(lane, "Window", (), (), launch)
-        allocation = Allocation(runtime, channel.device, handles[0].address, nbytes, call_site(), release)
-        allocation.attachment = Link(comm, handles[0], {})
-        allocation.uses[lane] = mark.point.position
+        recorded = comm_state.submit(stream_state, "Window", (), (), launch)
+        allocation = Allocation(runtime, comm_state.device, handles[0].address, nbytes, call_site(), release)
+        allocation.attachment = WindowState(comm, handles[0], {})
+        allocation.uses[stream_state] = recorded.timestamp.position
         self._array = wrap(Array, Span(Owner(allocation), allocation.address, (nbytes,), np.dtype(np.int8)))
         self._array._span.note_export()
-        host_wait("Window", *mark)
+        host_wait("Window", *recorded)
 
     def __repr__(self) -> str:
         closed = ", closed" * (self._array._span.owner.allocation is None)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from npurt.comm._communicator_state import Channel
+from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import Collective, Elementwise, Label, is_half
 from npurt.engine._allocation import Span, allocate_device
 from npurt.engine._scheduling import await_result
-from npurt.engine._stream_state import Lane, Mark
+from npurt.engine._stream_state import RecordedEvent, StreamState
 from npurt.runtime._arguments import as_int, describe
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 _OPS = ("sum", "prod", "min", "max", "avg")
 _EMULATED = {"gather": "all_to_all", "split": "all_gather"}
@@ -33,29 +33,29 @@ def _signature(name: str, size: int | None, dtype: np.dtype[Any], op: str | None
 class Call:
     """One collective call on its way to the driver."""
 
-    __slots__ = ("channel", "kind", "lane", "name", "op", "root")
+    __slots__ = ("comm", "kind", "name", "op", "root", "stream")
 
     def __init__(
         self,
-        channel: Channel,
+        comm: CommunicatorState,
         name: str,
-        stream: Stream | Lane | None,
+        stream: Stream | StreamState | None,
         spans: Sequence[Span],
         *,
         op: str | None = None,
         root: int | None = None,
     ) -> None:
-        self.channel = channel
+        self.comm = comm
         self.name = name
         self.kind = _EMULATED.get(name, name)
         self.op = op
         self.root = root
-        self.lane = stream if isinstance(stream, Lane) else lane_for(name, stream, spans, channel.device)
-        channel.device.check_chip(name, self.kind, spans[0].dtype if spans else _BYTE, op)
+        self.stream = stream if isinstance(stream, StreamState) else resolve_stream(name, stream, spans, comm.device)
+        comm.device.check_chip(name, self.kind, spans[0].dtype if spans else _BYTE, op)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        self.channel.check_open()
-        return wrap(Array, allocate_device(self.channel.device, shape, dtype, self.lane))
+        self.comm.check_open()
+        return wrap(Array, allocate_device(self.comm.device, shape, dtype, self.stream))
 
     def queue(
         self,
@@ -64,7 +64,7 @@ class Call:
         recv: Span | None,
         send_counts: Sequence[int] = (),
         recv_counts: Sequence[int] = (),
-    ) -> Mark:
+    ) -> RecordedEvent:
         known = send or recv
         dtype = _BYTE if known is None else known.dtype
         work = Collective(
@@ -82,10 +82,10 @@ class Call:
         reads, writes = (send,) if send else (), (recv,) if recv else ()
         if self.op == "avg" and send is not None:
             return self._queue_average(work._replace(op="sum"), send, recv)
-        launch = functools.partial(self.channel.handle.collective, self.lane.handle, work)
-        return self.channel.submit(self.lane, self.name, reads, writes, launch)
+        launch = functools.partial(self.comm.handle.collective, self.stream.handle, work)
+        return self.comm.submit(self.stream, self.name, reads, writes, launch)
 
-    def _queue_average(self, work: Collective, send: Span, recv: Span | None) -> Mark:
+    def _queue_average(self, work: Collective, send: Span, recv: Span | None) -> RecordedEvent:
         """Sum, then divide. Half types go through float32, so that they neither overflow nor round twice."""
         before: list[Elementwise] = []
         after: list[Elementwise] = []
@@ -97,18 +97,18 @@ class Call:
             before.append(Elementwise("cast", send.size, send.dtype, wide.address, _FLOAT32, send.address))
             after.append(Elementwise("cast", work.size, _FLOAT32, work.recv, send.dtype, total.address))
             work = work._replace(dtype=_FLOAT32, send=wide.address, recv=total.address if recv else 0)
-        ranks = np.array(self.channel.size, work.dtype)
+        ranks = np.array(self.comm.size, work.dtype)
         after.insert(0, Elementwise("divide", work.size, work.dtype, work.recv, work.dtype, work.recv, 0, ranks))
 
         def launch(label: Label) -> None:
-            stream = self.lane.handle
+            stream = self.stream.handle
             for step in before:
                 stream.elementwise(step, label)
-            self.channel.handle.collective(stream, work, label)
+            self.comm.handle.collective(stream, work, label)
             for step in after if work.recv else ():
                 stream.elementwise(step, label)
 
-        return self.channel.submit(self.lane, self.name, (send,), writes, launch)
+        return self.comm.submit(self.stream, self.name, (send,), writes, launch)
 
 
 def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
@@ -119,8 +119,8 @@ def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     return op
 
 
-def _as_root(channel: Channel, name: str, root: int) -> int:
-    return as_int(f"{name}: root", root, 0, channel.size - 1)
+def _as_root(comm: CommunicatorState, name: str, root: int) -> int:
+    return as_int(f"{name}: root", root, 0, comm.size - 1)
 
 
 def _spans(name: str, x: Array, out: Array | None) -> list[Span]:
@@ -147,85 +147,87 @@ def _part_size(name: str, x: Span, ranks: int) -> int:
     return x.size // ranks
 
 
-def reduce(channel: Channel, x: Array, out: Array | None, op: str, root: int | None, stream: Stream | None) -> Array:
+def reduce(
+    comm: CommunicatorState, x: Array, out: Array | None, op: str, root: int | None, stream: Stream | None
+) -> Array:
     """Serve `all_reduce`, for which `root` is `None`, and `reduce`."""
     name = "all_reduce" if root is None else "reduce"
-    is_receiver = root is None or channel.rank == root
+    is_receiver = root is None or comm.rank == root
     spans = _spans(name, x, out if is_receiver else None)
     send, recv = spans[0], spans[-1]
     if recv is not send:
         _check_out(name, send, recv, send.size, 0)
-    call = Call(channel, name, stream, spans, op=_as_op(name, op, send.dtype), root=root)
+    call = Call(comm, name, stream, spans, op=_as_op(name, op, send.dtype), root=root)
     call.queue(send.size, send, recv if is_receiver else None)
     return x if out is None else out
 
 
-def broadcast(channel: Channel, x: Array, root: int, stream: Stream | None) -> Array:
-    span, root = span_of("broadcast", "x", x), _as_root(channel, "broadcast", root)
-    send, recv = (span, None) if channel.rank == root else (None, span)
-    Call(channel, "broadcast", stream, [span], root=root).queue(span.size, send, recv)
+def broadcast(comm: CommunicatorState, x: Array, root: int, stream: Stream | None) -> Array:
+    span, root = span_of("broadcast", "x", x), _as_root(comm, "broadcast", root)
+    send, recv = (span, None) if comm.rank == root else (None, span)
+    Call(comm, "broadcast", stream, [span], root=root).queue(span.size, send, recv)
     return x
 
 
-def all_gather(channel: Channel, x: Array, out: Array | None, stream: Stream | None) -> Array:
+def all_gather(comm: CommunicatorState, x: Array, out: Array | None, stream: Stream | None) -> Array:
     spans = _spans("all_gather", x, out)
     send = spans[0]
-    call = Call(channel, "all_gather", stream, spans)
+    call = Call(comm, "all_gather", stream, spans)
     if out is None:
-        out = call.allocate((channel.size, *send.shape), send.dtype)
-    _check_out("all_gather", send, out._span, channel.size * send.size, -channel.rank * send.nbytes)
+        out = call.allocate((comm.size, *send.shape), send.dtype)
+    _check_out("all_gather", send, out._span, comm.size * send.size, -comm.rank * send.nbytes)
     call.queue(send.size, send, out._span)
     return out
 
 
-def reduce_scatter(channel: Channel, x: Array, out: Array | None, op: str, stream: Stream | None) -> Array:
+def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str, stream: Stream | None) -> Array:
     name = "reduce_scatter"
     spans = _spans(name, x, out)
     send = spans[0]
-    size = _part_size(name, send, channel.size)
-    call = Call(channel, name, stream, spans, op=_as_op(name, op, send.dtype))
+    size = _part_size(name, send, comm.size)
+    call = Call(comm, name, stream, spans, op=_as_op(name, op, send.dtype))
     if out is None:
         rows, *rest = send.shape or (1,)
-        if rows % channel.size:
+        if rows % comm.size:
             shape: tuple[int, ...] = (size,)
         else:
-            shape = tuple(rest) if rest and rows == channel.size else (rows // channel.size, *rest)
+            shape = tuple(rest) if rest and rows == comm.size else (rows // comm.size, *rest)
         out = call.allocate(shape, send.dtype)
-    _check_out(name, send, out._span, size, channel.rank * size * send.dtype.itemsize)
+    _check_out(name, send, out._span, size, comm.rank * size * send.dtype.itemsize)
     call.queue(size, send, out._span)
     return out
 
 
-def gather(channel: Channel, x: Array, out: Array | None, root: int, stream: Stream | None) -> Array | None:
+def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stream: Stream | None) -> Array | None:
     """An all-to-all in which only the root receives."""
-    root = _as_root(channel, "gather", root)
-    is_root = channel.rank == root
+    root = _as_root(comm, "gather", root)
+    is_root = comm.rank == root
     spans = _spans("gather", x, out if is_root else None)
     send, recv = spans[0], None
-    call = Call(channel, "gather", stream, spans, root=root)
+    call = Call(comm, "gather", stream, spans, root=root)
     if is_root:
-        out = call.allocate((channel.size, *send.shape), send.dtype) if out is None else out
+        out = call.allocate((comm.size, *send.shape), send.dtype) if out is None else out
         recv = out._span
-        _check_out("gather", send, recv, channel.size * send.size, None)
-    send_counts = [send.size * (peer == root) for peer in range(channel.size)]
-    call.queue(send.size, send, recv, send_counts, [send.size * is_root] * channel.size)
+        _check_out("gather", send, recv, comm.size * send.size, None)
+    send_counts = [send.size * (peer == root) for peer in range(comm.size)]
+    call.queue(send.size, send, recv, send_counts, [send.size * is_root] * comm.size)
     return out
 
 
-def scatter(channel: Channel, x: Array | None, out: Array, root: int, stream: Stream | None) -> Array:
-    root = _as_root(channel, "scatter", root)
+def scatter(comm: CommunicatorState, x: Array | None, out: Array, root: int, stream: Stream | None) -> Array:
+    root = _as_root(comm, "scatter", root)
     recv, send = span_of("scatter", "out", out), None
-    if channel.rank == root:
+    if comm.rank == root:
         if x is None:
             raise TypeError(f"scatter: rank {root} is the root, so its x must be an npurt.Array, not None")
         send = _spans("scatter", x, out)[0]
-        _check_out("scatter", send, recv, _part_size("scatter", send, channel.size), None)
-    Call(channel, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
+        _check_out("scatter", send, recv, _part_size("scatter", send, comm.size), None)
+    Call(comm, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
     return out
 
 
 def all_to_all(
-    channel: Channel,
+    comm: CommunicatorState,
     x: Array,
     out: Array | None,
     send_counts: Sequence[int] | None,
@@ -235,46 +237,44 @@ def all_to_all(
     name = "all_to_all"
     spans = _spans(name, x, out)
     send = spans[0]
-    sent = _element_counts(channel, "send_counts", send_counts, "x", send)
-    call = Call(channel, name, stream, spans)
+    sent = _element_counts(comm, "send_counts", send_counts, "x", send)
+    call = Call(comm, name, stream, spans)
     if out is None:
         if recv_counts is None and send_counts is not None:
             raise ValueError(f"{name}: with send_counts, pass recv_counts too, to say what the other ranks send")
-        shape = (
-            send.shape if recv_counts is None else (sum(_rows(channel, "recv_counts", recv_counts)), *send.shape[1:])
-        )
+        shape = send.shape if recv_counts is None else (sum(_rows(comm, "recv_counts", recv_counts)), *send.shape[1:])
         out = call.allocate(shape, send.dtype)
-    received = _element_counts(channel, "recv_counts", recv_counts, "out", out._span)
+    received = _element_counts(comm, "recv_counts", recv_counts, "out", out._span)
     is_even = send_counts is None and recv_counts is None
     _check_out(name, send, out._span, send.size if is_even else out.size, None)
-    if sent[channel.rank] != received[channel.rank]:
+    if sent[comm.rank] != received[comm.rank]:
         raise ValueError(
-            f"{name}: rank {channel.rank} sends itself {sent[channel.rank]} elements but expects "
-            f"{received[channel.rank]}; make its own entries in send_counts and recv_counts agree"
+            f"{name}: rank {comm.rank} sends itself {sent[comm.rank]} elements but expects "
+            f"{received[comm.rank]}; make its own entries in send_counts and recv_counts agree"
         )
     call.queue(None, send, out._span, sent, received)
     return out
 
 
-def _rows(channel: Channel, name: str, counts: Sequence[int]) -> list[int]:
+def _rows(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int]:
     if not isinstance(counts, Sequence | np.ndarray):
         raise TypeError(f"all_to_all: {name} must be a list of integers, not {describe(counts)}")
-    if len(counts) != channel.size:
-        raise ValueError(
-            f"all_to_all: {name} has {len(counts)} entries, but needs one for each of {channel.size} ranks"
-        )
+    if len(counts) != comm.size:
+        raise ValueError(f"all_to_all: {name} has {len(counts)} entries, but needs one for each of {comm.size} ranks")
     return [as_int(f"all_to_all: each of {name}", count, 0) for count in counts]
 
 
-def _element_counts(channel: Channel, name: str, counts: Sequence[int] | None, role: str, span: Span) -> list[int]:
+def _element_counts(
+    comm: CommunicatorState, name: str, counts: Sequence[int] | None, role: str, span: Span
+) -> list[int]:
     if counts is None:
-        return [_part_size(f"all_to_all without {name}", span, channel.size)] * channel.size
-    rows = _rows(channel, name, counts)
+        return [_part_size(f"all_to_all without {name}", span, comm.size)] * comm.size
+    rows = _rows(comm, name, counts)
     if span.shape[:1] != (sum(rows),):
         raise ValueError(f"all_to_all: {name} adds up to {sum(rows)} rows, but {role} has shape {span.shape}")
     return [count * math.prod(span.shape[1:]) for count in rows]
 
 
-def barrier(channel: Channel, stream: Stream | None) -> None:
-    call = Call(channel, "barrier", stream, ())
-    await_result("barrier", call.lane, call.queue(0, None, None).point.position)
+def barrier(comm: CommunicatorState, stream: Stream | None) -> None:
+    call = Call(comm, "barrier", stream, ())
+    await_result("barrier", call.stream, call.queue(0, None, None).timestamp.position)

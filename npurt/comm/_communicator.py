@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import Self
 
 from npurt.comm import _collectives, _transfers
-from npurt.comm._communicator_state import Channel
+from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
@@ -22,13 +22,13 @@ from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
 from npurt.runtime._array import Array
 from npurt.runtime._copy import read_now
 from npurt.runtime._device import Device
-from npurt.runtime._stream import Local, Stream, lane_for
+from npurt.runtime._stream import NotPicklable, Stream, resolve_stream
 
 Op = Literal["sum", "prod", "min", "max", "avg"]
 _MAX_NAME_BYTES = 100
 
 
-class Communicator(Local):
+class Communicator(NotPicklable):
     """One rank of a group that exchanges arrays. Making it blocks until all `size` ranks have joined.
 
     Every rank must make the same collective calls in the same order. Operations run in call order,
@@ -37,7 +37,7 @@ class Communicator(Local):
     HCCL's staging buffer.
     """
 
-    __slots__ = ("__weakref__", "_channel")
+    __slots__ = ("__weakref__", "_state")
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Communicator(Local):
             raise ValueError(f"name {name[:40]!r} must be at most {_MAX_NAME_BYTES} bytes of text, without NUL")
         rank = as_int(f"with size {size}, rank", rank, 0, size - 1)
         member = Membership(rank, size, state.index, _peer_timeout(timeout), buffer_size_mb, name, root_info._creator)
-        self._channel = Channel(state, root_info._payload, member)
+        self._state = CommunicatorState(state, root_info._payload, member)
 
     @classmethod
     def from_env(
@@ -99,14 +99,14 @@ class Communicator(Local):
         )
 
     def __repr__(self) -> str:
-        channel = self._channel
-        name = "" if channel.member.name is None else f"{channel.member.name!r}, "
-        where = f"rank {channel.rank} of {channel.size} on device {channel.device.index}"
-        return f"<npurt.Communicator {name}{where}{', closed' * channel.is_closed}>"
+        comm = self._state
+        name = "" if comm.member.name is None else f"{comm.member.name!r}, "
+        where = f"rank {comm.rank} of {comm.size} on device {comm.device.index}"
+        return f"<npurt.Communicator {name}{where}{', closed' * comm.is_closed}>"
 
     def __del__(self) -> None:
-        if hasattr(self, "_channel"):
-            self._channel.close_later()
+        if hasattr(self, "_state"):
+            self._state.close_later()
 
     def __enter__(self) -> Self:
         return self
@@ -119,63 +119,63 @@ class Communicator(Local):
 
     @property
     def rank(self) -> int:
-        return self._channel.rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
-        return self._channel.size
+        return self._state.size
 
     @property
     def device(self) -> Device:
-        device: Device = self._channel.device.face
+        device: Device = self._state.device.public_device
         return device
 
     def close(self) -> None:
         """Wait for this rank's operations, and leave even if that raises. Closing twice is harmless."""
-        if self._channel.runtime.ended is None:
-            self._channel.close()
+        if self._state.runtime.ended is None:
+            self._state.close()
 
     def abort(self) -> None:
         """Leave now, from any thread. Unfinished operations raise `AbortedError`, and peers `PeerError`."""
         self._abort(f"called abort() at {format_site(call_site())}")
 
     def _abort(self, reason: str) -> None:
-        if self._channel.runtime.ended is None:
-            self._channel.abort(reason)
-            self._channel.release()
+        if self._state.runtime.ended is None:
+            self._state.abort(reason)
+            self._state.release()
 
     def all_reduce(self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None) -> Array:
         """Combine `x` across ranks into `out`, or in place, on every rank."""
-        return _collectives.reduce(self._channel, x, out, op, None, stream)
+        return _collectives.reduce(self._state, x, out, op, None, stream)
 
     def reduce(
         self, x: Array, out: Array | None = None, *, root: int, op: Op = "sum", stream: Stream | None = None
     ) -> Array:
         """Combine `x` across ranks into `out`, or in place, on `root`. Elsewhere nothing is written."""
         root = as_int("reduce: root", root, 0, self.size - 1)
-        return _collectives.reduce(self._channel, x, out, op, root, stream)
+        return _collectives.reduce(self._state, x, out, op, root, stream)
 
     def broadcast(self, x: Array, *, root: int, stream: Stream | None = None) -> Array:
         """Copy `root`'s `x` into every other rank's."""
-        return _collectives.broadcast(self._channel, x, root, stream)
+        return _collectives.broadcast(self._state, x, root, stream)
 
     def all_gather(self, x: Array, out: Array | None = None, *, stream: Stream | None = None) -> Array:
         """Collect every rank's `x` in `out`, by default of shape `(size, *x.shape)`. `x` may be its own part."""
-        return _collectives.all_gather(self._channel, x, out, stream)
+        return _collectives.all_gather(self._state, x, out, stream)
 
     def reduce_scatter(
         self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None
     ) -> Array:
         """Combine `x` across ranks, and give rank r the r-th of `size` equal parts. `out` may be that part."""
-        return _collectives.reduce_scatter(self._channel, x, out, op, stream)
+        return _collectives.reduce_scatter(self._state, x, out, op, stream)
 
     def gather(self, x: Array, out: Array | None = None, *, root: int, stream: Stream | None = None) -> Array | None:
         """Collect every rank's `x` on `root`, as `all_gather` does. Elsewhere `out` comes back untouched."""
-        return _collectives.gather(self._channel, x, out, root, stream)
+        return _collectives.gather(self._state, x, out, root, stream)
 
     def scatter(self, x: Array | None, out: Array, *, root: int, stream: Stream | None = None) -> Array:
         """Give rank r the r-th of `size` equal parts of `root`'s `x`. Other ranks may pass `None` for it."""
-        return _collectives.scatter(self._channel, x, out, root, stream)
+        return _collectives.scatter(self._state, x, out, root, stream)
 
     def all_to_all(
         self,
@@ -187,36 +187,36 @@ class Communicator(Local):
         stream: Stream | None = None,
     ) -> Array:
         """Send rank r the r-th part of `x`, and get its part of `out`. Counts are rows; parts are equal without."""
-        return _collectives.all_to_all(self._channel, x, out, send_counts, recv_counts, stream)
+        return _collectives.all_to_all(self._state, x, out, send_counts, recv_counts, stream)
 
     def barrier(self, *, stream: Stream | None = None) -> None:
         """Block until every rank's stream has reached its barrier."""
-        _collectives.barrier(self._channel, stream)
+        _collectives.barrier(self._state, stream)
 
     def send(self, x: Array, peer: int, *, stream: Stream | None = None) -> None:
         """Queue a send. It holds its stream, and the communicator, until `peer` receives it."""
-        _transfers.queue(self._channel, "send", [make_item(self._channel, "send", True, x, peer)], stream)
+        _transfers.queue(self._state, "send", [make_item(self._state, "send", True, x, peer)], stream)
 
     def recv(self, x: Array, peer: int, *, stream: Stream | None = None) -> Array:
         """Queue a receive of `peer`'s next send to this rank."""
-        _transfers.queue(self._channel, "recv", [make_item(self._channel, "recv", False, x, peer)], stream)
+        _transfers.queue(self._state, "recv", [make_item(self._state, "recv", False, x, peer)], stream)
         return x
 
     def batch(self, *, stream: Stream | None = None) -> Batch:
         """Return a context manager whose `send` and `recv` calls do not block each other."""
-        self._channel.check_open()
-        lane_for("batch", stream, (), self._channel.device)
-        return Batch(self._channel, stream)
+        self._state.check_open()
+        resolve_stream("batch", stream, (), self._state.device)
+        return Batch(self._state, stream)
 
     def isend(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
         """Send on the communicator's own stream, after what `stream` holds so far."""
-        item = make_item(self._channel, "isend", True, x, peer)
-        return Work(_transfers.queue(self._channel, "isend", [item], stream, aside=True))
+        item = make_item(self._state, "isend", True, x, peer)
+        return Work(_transfers.queue(self._state, "isend", [item], stream, aside=True))
 
     def irecv(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
         """Receive on the communicator's own stream, after what `stream` holds so far."""
-        item = make_item(self._channel, "irecv", False, x, peer)
-        return Work(_transfers.queue(self._channel, "irecv", [item], stream, aside=True))
+        item = make_item(self._state, "irecv", False, x, peer)
+        return Work(_transfers.queue(self._state, "irecv", [item], stream, aside=True))
 
     def batch_isend_irecv(
         self,
@@ -226,9 +226,9 @@ class Communicator(Local):
         stream: Stream | None = None,
     ) -> Work:
         """Run a batch of `(array, peer)` transfers as `isend` runs one."""
-        channel, name = self._channel, "batch_isend_irecv"
-        items = make_items(channel, name, True, sends) + make_items(channel, name, False, recvs)
-        return Work(_transfers.queue(channel, name, items, stream, aside=True))
+        comm, name = self._state, "batch_isend_irecv"
+        items = make_items(comm, name, True, sends) + make_items(comm, name, False, recvs)
+        return Work(_transfers.queue(comm, name, items, stream, aside=True))
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Make a communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
@@ -244,7 +244,7 @@ class Communicator(Local):
         # A new root info serves where HCCL's own sub-communicators do not: they cannot be nested.
         letter = b""
         if group and group[0] == self.rank:
-            letter = bytes(create_root_info(self.device.index, spans_hosts=self._channel.handle.spans_hosts))
+            letter = bytes(create_root_info(self.device.index, spans_hosts=self._state.handle.spans_hosts))
         envelopes = self._share(np.frombuffer(seal(letter), np.uint8))
         if not group:
             return None
@@ -253,19 +253,19 @@ class Communicator(Local):
             rank=group.index(self.rank),
             size=len(group),
             device=self.device,
-            buffer_size_mb=self._channel.member.buffer_size_mb,
-            timeout=self._channel.timeout,
+            buffer_size_mb=self._state.member.buffer_size_mb,
+            timeout=self._state.timeout,
         )
 
     def _share(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """All-gather host values for `split`, on the communicator's own stream, so that no other is held up."""
-        lane = self._channel.own_lane()
+        stream_state = self._state.own_stream()
         send, recv = (
             self.device.asarray(values)._span,
             self.device.empty((self.size, values.size), values.dtype)._span,
         )
-        call = _collectives.Call(self._channel, "split", lane, [send, recv])
-        await_result("split", lane, call.queue(send.size, send, recv).point.position)
+        call = _collectives.Call(self._state, "split", stream_state, [send, recv])
+        await_result("split", stream_state, call.queue(send.size, send, recv).timestamp.position)
         return read_now(recv)
 
 

@@ -90,7 +90,7 @@ def _clear_failures(device: Device) -> None:
             device.synchronize(_PATIENCE)
         except (KernelError, CommError) as error:
             report([error] if isinstance(error, KernelError) else [])
-            if any(lane.failures for lane in device._state.lanes):
+            if any(stream_state.failures for stream_state in device._state.streams):
                 continue
         except NpurtError:
             pass

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from typing_extensions import Self
 
-from npurt.comm._communicator_state import Channel
+from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import CopyKind, Label, Transfer
 from npurt.engine._allocation import Span
-from npurt.engine._observer import Observer, Step, Traffic
+from npurt.engine._observer import CommInfo, Observer, Operation
 from npurt.engine._scheduling import host_query, host_wait, stream_wait
-from npurt.engine._stream_state import Lane, Mark
+from npurt.engine._stream_state import RecordedEvent, StreamState
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_int, as_timeout, describe
 from npurt.runtime._array import Array, span_of
-from npurt.runtime._stream import Local, Stream, lane_for
+from npurt.runtime._stream import NotPicklable, Stream, resolve_stream
 
 
 class Item(NamedTuple):
@@ -27,62 +27,66 @@ class Item(NamedTuple):
     span: Span
 
 
-def make_item(channel: Channel, name: str, is_send: bool, x: Array, peer: int) -> Item:
-    return Item(is_send, as_int(f"{name}: peer", peer, 0, channel.size - 1), span_of(name, "x", x))
+def make_item(comm: CommunicatorState, name: str, is_send: bool, x: Array, peer: int) -> Item:
+    return Item(is_send, as_int(f"{name}: peer", peer, 0, comm.size - 1), span_of(name, "x", x))
 
 
-def make_items(channel: Channel, name: str, is_send: bool, pairs: Iterable[tuple[Array, int]]) -> list[Item]:
+def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterable[tuple[Array, int]]) -> list[Item]:
     items = []
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"{name} takes lists of (array, peer) pairs, but one entry is {describe(pair)}")
-        items.append(make_item(channel, name, is_send, *pair))
+        items.append(make_item(comm, name, is_send, *pair))
     return items
 
 
-def queue(channel: Channel, name: str, items: Sequence[Item], stream: Stream | None, *, aside: bool = False) -> Mark:
+def queue(
+    comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None, *, aside: bool = False
+) -> RecordedEvent:
     """Queue transfers that do not block each other: on `stream`, or `aside` on the communicator's own."""
     reads = [item.span for item in items if item.is_send]
     writes = [item.span for item in items if not item.is_send]
-    lane = lane_for(name, stream, reads + writes, channel.device)
-    remote = [item for item in items if item.peer != channel.rank]
-    local = _pair_up(channel, name, items) if len(remote) < len(items) else ()
+    stream_state = resolve_stream(name, stream, reads + writes, comm.device)
+    remote = [item for item in items if item.peer != comm.rank]
+    local = _pair_up(comm, name, items) if len(remote) < len(items) else ()
     if len(items) > 1:
         _check_apart(name, items)
     if remote:
-        channel.device.check_chip(name, "send/recv", remote[0].span.dtype)
+        comm.device.check_chip(name, "send/recv", remote[0].span.dtype)
     if aside:
-        lane = _branch_off(channel, lane)
+        stream_state = _branch_off(comm, stream_state)
     transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span in remote]
 
     def launch(label: Label) -> None:
         for source, target in local:
             if source.nbytes:
-                lane.handle.copy(target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE, label)
+                stream_state.handle.copy(
+                    target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE, label
+                )
         if transfers:
-            channel.handle.transfer(lane.handle, transfers, label)
+            comm.handle.transfer(stream_state.handle, transfers, label)
 
-    traffic = None
-    if channel.runtime.observers:
+    comm_info = None
+    if comm.runtime.observers:
         sends, receives = ([item.peer for item in remote if item.is_send is side] for side in (True, False))
-        traffic = Traffic(channel.traffic.communicator, channel.rank, False, sends, receives)
-    return channel.submit(lane, name, reads, writes, launch, traffic)
+        comm_info = CommInfo(comm.comm_info.communicator, comm.rank, False, sends, receives)
+    return comm.submit(stream_state, name, reads, writes, launch, comm_info)
 
 
-def _branch_off(channel: Channel, lane: Lane) -> Lane:
-    own = channel.own_lane()
-    stream_wait(own, lane.record())
+def _branch_off(comm: CommunicatorState, stream_state: StreamState) -> StreamState:
+    own = comm.own_stream()
+    stream_wait(own, stream_state.record())
     return own
 
 
-def _pair_up(channel: Channel, name: str, items: Sequence[Item]) -> list[tuple[Span, Span]]:
+def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[tuple[Span, Span]]:
     """Match what a rank sends to itself with what it receives from itself."""
-    own = [item for item in items if item.peer == channel.rank]
+    own = [item for item in items if item.peer == comm.rank]
     pairs = list(zip_longest(*([item.span for item in own if item.is_send is side] for side in (True, False))))
     for source, target in pairs:
         if source is None or target is None or (source.size, source.dtype) != (target.size, target.dtype):
             raise ValueError(
-                f"{name}: rank {channel.rank} is its own peer, which works only in a batch that has a receive of "
+                f"{name}: rank {comm.rank} is its own peer, which works only in a batch that has a receive of "
                 "the same size and dtype for each such send; otherwise use copy_from()"
             )
     return [(source, target) for source, target in pairs]
@@ -105,7 +109,7 @@ class _Collected(Observer):
         self.items: list[Item] = []
         self._thread = threading.get_ident()
 
-    def queueing(self, step: Step) -> None:
+    def queueing(self, step: Operation) -> None:
         for span in step.reads if threading.get_ident() == self._thread else ():
             if any(not item.is_send and item.span.overlaps(span) for item in self.items):
                 raise ValueError(
@@ -114,34 +118,34 @@ class _Collected(Observer):
                 )
 
 
-class Batch(Local):
+class Batch(NotPicklable):
     """Collects sends and receives, made by `Communicator.batch`. They are queued when the block ends."""
 
-    __slots__ = ("_channel", "_collected", "_stream")
+    __slots__ = ("_collected", "_state", "_stream")
 
-    def __init__(self, channel: Channel, stream: Stream | None) -> None:
-        self._channel = channel
+    def __init__(self, comm: CommunicatorState, stream: Stream | None) -> None:
+        self._state = comm
         self._stream = stream
         self._collected: _Collected | None = None
 
     def __enter__(self) -> Self:
-        runtime, self._collected = self._channel.runtime, _Collected()
+        runtime, self._collected = self._state.runtime, _Collected()
         with runtime.lock:
             runtime.observers = [self._collected, *runtime.observers]
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        runtime, collected, self._collected = self._channel.runtime, self._collected, None
+        runtime, collected, self._collected = self._state.runtime, self._collected, None
         with runtime.lock:
             runtime.observers = [observer for observer in runtime.observers if observer is not collected]
         if error is None and collected is not None and collected.items:
-            queue(self._channel, "batch", collected.items, self._stream)
+            queue(self._state, "batch", collected.items, self._stream)
 
     def send(self, x: Array, peer: int) -> None:
-        self._add(make_item(self._channel, "send", True, x, peer))
+        self._add(make_item(self._state, "send", True, x, peer))
 
     def recv(self, x: Array, peer: int) -> Array:
-        self._add(make_item(self._channel, "recv", False, x, peer))
+        self._add(make_item(self._state, "recv", False, x, peer))
         return x
 
     def _add(self, item: Item) -> None:
@@ -150,34 +154,34 @@ class Batch(Local):
         self._collected.items.append(item)
 
 
-class Work(Local):
+class Work(NotPicklable):
     """Transfers that run on their communicator's own stream. Dropping it does not cancel them."""
 
-    __slots__ = ("__weakref__", "_mark")
+    __slots__ = ("__weakref__", "_recorded")
 
-    def __init__(self, mark: Mark) -> None:
-        self._mark = mark
+    def __init__(self, recorded: RecordedEvent) -> None:
+        self._recorded = recorded
 
     def __repr__(self) -> str:
-        return f"<npurt.Work on {self._mark.point.lane}>"
+        return f"<npurt.Work on {self._recorded.timestamp.stream}>"
 
     def wait(self, stream: Stream | None = None) -> None:
         """Hold back later work on `stream`, or on the default one, until this is done. Does not block."""
-        stream_wait(lane_for("Work.wait", stream, (), self._mark.point.lane.device), self._mark)
+        stream_wait(resolve_stream("Work.wait", stream, (), self._recorded.timestamp.stream.device), self._recorded)
 
     def query(self) -> bool:
         """Return whether it is done. `True` counts as a wait, and raises as one does."""
-        is_done = host_query(*self._mark)
+        is_done = host_query(*self._recorded)
         if is_done:
             self._check()
         return is_done
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until it is done, and raise any failure."""
-        host_wait("Work.synchronize", *self._mark, as_timeout(timeout))
+        host_wait("Work.synchronize", *self._recorded, as_timeout(timeout))
         self._check()
 
     def _check(self) -> None:
         """Unlike a stream, it stays failed: its data never arrived, whoever has heard of the cause."""
-        lane, position, clock = self._mark.point
-        lane.check_unspoiled(position, clock)
+        stream_state, position, clock = self._recorded.timestamp
+        stream_state.check_not_poisoned(position, clock)

@@ -13,7 +13,7 @@ from npurt.driver import Label, Site, address_of, format_site, host_bytes
 from npurt.engine._call_site import call_site
 from npurt.engine._observer import HostAccess
 from npurt.engine._runtime import DeviceState, Runtime
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 from npurt.errors import ClosedError
 from npurt.memory._host import HostAllocator
 
@@ -48,7 +48,7 @@ class Allocation:
         nbytes: int,
         site: Site,
         release: Release | None,
-        birth: tuple[Lane, int] | None = None,
+        birth: tuple[StreamState, int] | None = None,
     ) -> None:
         self.runtime = runtime
         self.device = device
@@ -58,7 +58,7 @@ class Allocation:
         self.site = site
         self.birth = birth
         """Where on a stream it was allocated, if on one."""
-        self.uses: dict[Lane, int] = {}
+        self.uses: dict[StreamState, int] = {}
         self.history: Any = None
         """The race checker's notes, which live exactly as long as the memory."""
         self.attachment: Any = None
@@ -115,22 +115,22 @@ class Allocation:
 class Owner:
     """What an array shares with its views, so that `free()` reaches them all."""
 
-    __slots__ = ("allocation", "fate")
+    __slots__ = ("allocation", "freed_message")
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation: Allocation | None = allocation
-        self.fate = ""
+        self.freed_message = ""
 
     def get(self) -> Allocation:
         allocation = self.allocation
         if allocation is None:
-            raise ClosedError(self.fate)
+            raise ClosedError(self.freed_message)
         return allocation
 
     def free(self) -> None:
         allocation, self.allocation = self.allocation, None
         if allocation is not None:
-            self.fate = (
+            self.freed_message = (
                 f"this array, allocated at {format_site(allocation.site)}, was freed at "
                 f"{format_site(call_site())}; neither it nor its views can be used after that"
             )
@@ -209,23 +209,23 @@ def exported_spans(array: np.ndarray[Any, Any]) -> list[Span]:
 
 
 def allocate_device(
-    device: DeviceState, shape: tuple[int, ...], dtype: np.dtype[Any], lane: Lane | None = None
+    device: DeviceState, shape: tuple[int, ...], dtype: np.dtype[Any], stream: StreamState | None = None
 ) -> Span:
-    """Allocate from the pool of `lane`, where it counts as a step of its own, or from the idle pool."""
+    """Allocate from the pool of `stream`, where it counts as a operation of its own, or from the idle pool."""
     runtime = device.runtime
     runtime.enter()
     nbytes, site = math.prod(shape) * dtype.itemsize, call_site()
     allocator = device.allocator
-    if lane is not None:
-        lane.check_open()
+    if stream is not None:
+        stream.check_open()
     if not nbytes:
         return _empty(runtime, device, shape, dtype, site)
-    block = allocator.allocate(nbytes, lane, site)
+    block = allocator.allocate(nbytes, stream, site)
     birth = None
-    if lane is not None:
-        with lane.lock:
-            lane.position += 1
-            birth = (lane, lane.position)
+    if stream is not None:
+        with stream.lock:
+            stream.position += 1
+            birth = (stream, stream.position)
     release: Release = lambda uses: allocator.free(block, uses)  # noqa: E731
     allocation = Allocation(runtime, device, block.address, nbytes, site, release, birth)
     return Span(Owner(allocation), block.address, shape, dtype)

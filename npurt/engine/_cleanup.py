@@ -10,7 +10,7 @@ from collections.abc import Callable
 from npurt.errors import NpurtError
 
 
-class Chores:
+class DeferredCleanup:
     def __init__(self) -> None:
         self.is_closed = False
         """Once set, nothing more starts: the runtime's end releases whatever is left."""
@@ -27,9 +27,9 @@ class Chores:
         def run() -> None:
             try:
                 with contextlib.suppress(NpurtError):  # what is left is released, or reported, at the end
-                    for step in steps:
+                    for operation in steps:
                         if not self.is_closed:
-                            step()
+                            operation()
             finally:
                 finish()
 
@@ -42,7 +42,7 @@ class Chores:
                 finish()
 
     def close(self, patience: float) -> None:
-        """Wait up to `patience` seconds for each step that has begun, so that none outlasts its driver."""
+        """Wait up to `patience` seconds for each operation that has begun, so that none outlasts its driver."""
         self.is_closed = True
         for done in list(self._running):
             done.acquire(timeout=patience)

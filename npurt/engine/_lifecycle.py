@@ -69,7 +69,7 @@ def _after_fork() -> None:
     if _current is not None:
         if _current.is_used:
             _current.ended = _FORKED
-            _current.chores.is_closed = True
+            _current.cleanup.is_closed = True
         else:
             _current.start_over()
 
@@ -127,7 +127,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
         deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2)
         label = Label("the end of the program", call_site())
         with carrying_on():
-            return all(lane.drain(max(deadline - time.monotonic(), 0), label) for lane in runtime.lanes())
+            return all(stream.drain(max(deadline - time.monotonic(), 0), label) for stream in runtime.streams())
         return False
 
     is_idle = False
@@ -147,7 +147,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
             for comm in list(runtime.communicators):
                 comm.abort(reason)
     is_idle = is_idle or drain(_GRACE)
-    runtime.chores.close(10 * _GRACE * is_idle)
+    runtime.cleanup.close(10 * _GRACE * is_idle)
 
     lost += _take_failures(runtime)
     if runtime.has_started("observers"):
@@ -155,7 +155,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
     release([comm.release for comm in list(runtime.communicators)])
     if is_idle:
         release([lambda: _free_memory(runtime)])
-    release([lane.release for lane in runtime.lanes()])
+    release([stream.release for stream in runtime.streams()])
     release([runtime.driver.close])
 
 
@@ -164,17 +164,17 @@ def take_lost_errors() -> list[NpurtError]:
     if _current is None or _current.ended is not None:
         return []
     deadline = time.monotonic() + _GRACE
-    for lane in _current.lanes():
-        lane.drain(max(deadline - time.monotonic(), 0))
+    for stream in _current.streams():
+        stream.drain(max(deadline - time.monotonic(), 0))
     return _take_failures(_current)
 
 
 def _take_failures(runtime: Runtime) -> list[NpurtError]:
     lost = []
-    for lane in runtime.lanes():
-        for failure in list(lane.failures):
+    for stream in runtime.streams():
+        for failure in list(stream.failures):
             is_known = isinstance(failure.cause, CommError) and failure.cause in runtime.reported
-            if lane.settle(failure) and not is_known:
+            if stream.take_failure(failure) and not is_known:
                 lost.append(failure.to_error())
     return lost
 

@@ -9,11 +9,11 @@ from npurt.driver import Label
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation, Span
-    from npurt.engine._stream_state import Clock, Lane, Point
+    from npurt.engine._stream_state import Clock, StreamState, Timestamp
 
 
-class Traffic(NamedTuple):
-    """The communication that a step does."""
+class CommInfo(NamedTuple):
+    """The communication that a operation does."""
 
     communicator: str
     """The same on every rank of one communicator."""
@@ -24,26 +24,26 @@ class Traffic(NamedTuple):
     receives: Sequence[int] = ()
 
 
-class Step:
+class Operation:
     """One operation on its way through the door."""
 
-    __slots__ = ("clock", "label", "lane", "reads", "traffic", "writes")
+    __slots__ = ("clock", "comm_info", "label", "reads", "stream", "writes")
 
     def __init__(
         self,
         label: Label,
-        lane: Lane,
+        stream: StreamState,
         clock: Clock,
         reads: Sequence[Span],
         writes: Sequence[Span],
-        traffic: Traffic | None,
+        comm_info: CommInfo | None,
     ) -> None:
         self.label = label
-        self.lane = lane
+        self.stream = stream
         self.clock = clock
         self.reads = reads
         self.writes = writes
-        self.traffic = traffic
+        self.comm_info = comm_info
 
 
 class HostAccess(NamedTuple):
@@ -61,20 +61,20 @@ class HostAccess(NamedTuple):
 class Observer:
     """Override what is of interest. Calls come from the user's threads, several at a time."""
 
-    def queueing(self, step: Step) -> None:
-        """The step is about to be queued, with its lane locked. Raising refuses it."""
+    def queueing(self, operation: Operation) -> None:
+        """The operation is about to be queued, with its stream locked. Raising refuses it."""
 
-    def launching(self, step: Step) -> None:
-        """The step was accepted, and is the next thing that the driver gets on its lane."""
+    def launching(self, operation: Operation) -> None:
+        """The operation was accepted, and is the next thing that the driver gets on its stream."""
 
-    def queued(self, step: Step) -> None:
-        """The driver has the step. Its lane is still locked."""
+    def queued(self, operation: Operation) -> None:
+        """The driver has the operation. Its stream is still locked."""
 
-    def stream_waited(self, lane: Lane, point: Point, label: Label) -> None:
-        """`lane`, which is locked, was made to wait for `point`."""
+    def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
+        """`stream`, which is locked, was made to wait for `timestamp`."""
 
-    def host_waited(self, point: Point) -> None:
-        """A wait or a query told the program that `point` was reached."""
+    def host_waited(self, timestamp: Timestamp) -> None:
+        """A wait or a query told the program that `timestamp` was reached."""
 
     def host_accessed(self, access: HostAccess) -> None:
         """The host is about to touch memory. Raising refuses it."""

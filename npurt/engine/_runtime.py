@@ -14,9 +14,9 @@ import numpy as np
 from npurt.config import Settings
 from npurt.driver import Capability, Driver, Site, load_driver
 from npurt.engine._call_site import call_site, warn_at
-from npurt.engine._cleanup import Chores
+from npurt.engine._cleanup import DeferredCleanup
 from npurt.engine._observer import Observer
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 from npurt.errors import (
     ClosedError,
     CommError,
@@ -38,7 +38,7 @@ observer_factories: list[Callable[[Runtime], list[Observer]]] = []
 """Filled by `npurt/__init__.py`, since the observers live in a higher layer."""
 
 
-class _Once(Generic[_T]):
+class locked_cached_property(Generic[_T]):
     """A cached property that is computed under the runtime's lock, so that threads share one value."""
 
     def __init__(self, make: Callable[[Any], _T]) -> None:
@@ -46,10 +46,10 @@ class _Once(Generic[_T]):
         self._name = make.__name__
 
     @overload
-    def __get__(self, instance: None, owner: type) -> _Once[_T]: ...
+    def __get__(self, instance: None, owner: type) -> locked_cached_property[_T]: ...
     @overload
     def __get__(self, instance: Runtime | DeviceState, owner: type) -> _T: ...
-    def __get__(self, instance: Runtime | DeviceState | None, owner: type) -> _Once[_T] | _T:
+    def __get__(self, instance: Runtime | DeviceState | None, owner: type) -> locked_cached_property[_T] | _T:
         if instance is None:
             return self
         with instance.lock:
@@ -85,7 +85,7 @@ class Runtime:
         """By address."""
         self.dropped: deque[Allocation] = deque()
         """The collector can interrupt any thread, even one that holds a lock, so finalizers only add here."""
-        self.chores = Chores()
+        self.cleanup = DeferredCleanup()
         self.kernel_threads: set[int] = set()
         self.reported: weakref.WeakSet[CommError] = weakref.WeakSet()
         """Failures of communicators that the program knows of. Each can fail many operations."""
@@ -95,21 +95,21 @@ class Runtime:
         """Why the runtime can no longer be used."""
         self.advised: set[str] = set()
 
-    @_Once
+    @locked_cached_property
     def driver(self) -> Driver:
         self._on_start()
         self.settings.warn_of_misspellings()
         return load_driver(self.settings.driver, self.settings)
 
-    @_Once
+    @locked_cached_property
     def has_host_access(self) -> bool:
         return Capability.HOST_ACCESS in self.driver.capabilities
 
-    @_Once
+    @locked_cached_property
     def observers(self) -> list[Observer]:
         return [observer for factory in observer_factories for observer in factory(self)]
 
-    @_Once
+    @locked_cached_property
     def options(self) -> Options:
         self.observers  # noqa: B018  (their settings, too, must be refused before any memory is taken)
         variable, text = self.settings.allocator_string()
@@ -125,13 +125,13 @@ class Runtime:
                 options = options._replace(**change)
         return options
 
-    @_Once
+    @locked_cached_property
     def host_allocator(self) -> HostAllocator[Any]:
         if self.options.pin_memory_expandable_segments:
             return ExpandableHostAllocator(self.driver)
         return BucketAllocator(self.driver, self.options)
 
-    @_Once
+    @locked_cached_property
     def staging_allocator(self) -> HostAllocator[Any]:
         """Pinned memory for npurt's own copies, kept out of the user's statistics."""
         return BucketAllocator(self.driver, Options(pinned_max_cached_size=64 << 20))
@@ -141,7 +141,7 @@ class Runtime:
         self.lock = threading.RLock()
         for owner in (self, *self.devices.values()):
             for name, attribute in vars(type(owner)).items():
-                if isinstance(attribute, _Once):
+                if isinstance(attribute, locked_cached_property):
                     vars(owner).pop(name, None)
             vars(owner)["lock"] = self.lock
 
@@ -188,8 +188,8 @@ class Runtime:
                 self.devices[index] = DeviceState(self, index)
             return self.devices[index]
 
-    def lanes(self) -> list[Lane]:
-        return [lane for device in list(self.devices.values()) for lane in device.lanes]
+    def streams(self) -> list[StreamState]:
+        return [stream for device in list(self.devices.values()) for stream in device.streams]
 
 
 class DeviceState:
@@ -200,32 +200,34 @@ class DeviceState:
         self.lock = runtime.lock
         self.index = index
         self.info = runtime.driver.device_info(index)
-        self.lanes: list[Lane] = []
+        self.streams: list[StreamState] = []
         """Replaced and never changed, so that it can be read without the lock."""
-        self.face: Any = None
+        self.public_device: Any = None
         """The one public `Device` for this state."""
         self._allowed: set[tuple[str, np.dtype[Any], str | None]] = set()
 
-    @_Once
+    @locked_cached_property
     def allocator(self) -> DeviceAllocator:
         return DeviceAllocator(self.runtime.driver, self.index, self.runtime.options)
 
-    @_Once
-    def default_lane(self) -> Lane:
-        return self.create_lane("default")
+    @locked_cached_property
+    def default_stream(self) -> StreamState:
+        return self.create_stream("default")
 
-    def create_lane(self, name: str | None) -> Lane:
+    def create_stream(self, name: str | None) -> StreamState:
         self.runtime.is_used = True
-        lane = Lane(self, name)
+        stream = StreamState(self, name)
         with self.lock:
-            self.lanes = [*self.lanes, lane]
-        return lane
+            self.streams = [*self.streams, stream]
+        return stream
 
-    def forget_spent_lanes(self) -> None:
-        """A closed lane stays while a device-wide wait could still learn something from it."""
+    def forget_closed_streams(self) -> None:
+        """A closed stream stays while a device-wide wait could still learn something from it."""
         with self.lock:
-            self.lanes = [
-                lane for lane in self.lanes if not lane.is_closed or lane.failures or lane.seen < lane.position
+            self.streams = [
+                stream
+                for stream in self.streams
+                if not stream.is_closed or stream.failures or stream.synchronized < stream.position
             ]
 
     def describe(self) -> str:

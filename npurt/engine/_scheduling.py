@@ -12,124 +12,127 @@ from collections.abc import Callable, Sequence
 from npurt.driver import DriverEvent, DriverStream, Label
 from npurt.engine._allocation import Span
 from npurt.engine._call_site import call_site
-from npurt.engine._observer import Step, Traffic
-from npurt.engine._stream_state import Lane, Mark, Point
+from npurt.engine._observer import CommInfo, Operation
+from npurt.engine._stream_state import RecordedEvent, StreamState, Timestamp
 from npurt.errors import WaitTimeoutError
 
 
 def enqueue(
-    lane: Lane,
+    stream: StreamState,
     name: str,
     reads: Sequence[Span],
     writes: Sequence[Span],
     launch: Callable[[Label], None],
-    after: Mark | None = None,
-    traffic: Traffic | None = None,
+    after: RecordedEvent | None = None,
+    comm_info: CommInfo | None = None,
 ) -> int:
     """Queue one operation, and return its position. `launch` hands it to the driver.
 
     It runs behind `after`, if that is given. A span that is updated in place belongs in both `reads` and `writes`.
     """
-    runtime = lane.runtime
+    runtime = stream.runtime
     runtime.enter()
     site = call_site()
     observers = runtime.observers
-    if after is not None and after.point.lane is lane:
+    if after is not None and after.timestamp.stream is stream:
         after = None
-    with lane.lock:
-        lane.check_open()
-        position = lane.position + 1
+    with stream.lock:
+        stream.check_open()
+        position = stream.position + 1
         label = Label(name, site, position)
         allocations = [span.owner.get() for span in (*reads, *writes)] if reads or writes else ()
-        clock = lane.clock if after is None else lane.clock_after(after.point)
+        clock = stream.clock if after is None else stream.clock_after(after.timestamp)
         try:
             if observers:
-                step = Step(label, lane, clock, reads, writes, traffic)
+                operation = Operation(label, stream, clock, reads, writes, comm_info)
                 for observer in observers:
-                    observer.queueing(step)
+                    observer.queueing(operation)
             for allocation in allocations:
-                allocation.uses[lane] = position
+                allocation.uses[stream] = position
             if after is not None:
-                lane.handle.wait(after.event, label)
-                lane.clock = clock
+                stream.handle.wait(after.event, label)
+                stream.clock = clock
             for observer in observers:
-                observer.launching(step)
+                observer.launching(operation)
             launch(label)
         finally:
-            lane.position = position  # even after Ctrl-C, whatever has noted this position can be waited for
+            stream.position = position  # even after Ctrl-C, whatever has noted this position can be waited for
         for observer in observers:
-            observer.queued(step)
+            observer.queued(operation)
     return position
 
 
-def stream_wait(lane: Lane, mark: Mark) -> None:
-    """Hold back the lane's later work until `mark`."""
-    lane.runtime.enter()
-    source = mark.point.lane
-    if source.device is not lane.device:
+def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
+    """Hold back the stream's later work until `recorded`."""
+    stream.runtime.enter()
+    source = recorded.timestamp.stream
+    if source.device is not stream.device:
         raise ValueError(
-            f"{lane} cannot wait for {source}: waits do not cross devices; synchronize the other one on the host first"
+            f"{stream} cannot wait for {source}: waits do not cross devices; synchronize the other one on the host "
+            "first"
         )
-    with lane.lock:
-        lane.check_open()
-        if source is lane:
+    with stream.lock:
+        stream.check_open()
+        if source is stream:
             return
-        label = Label("wait", call_site(), lane.position + 1)
-        lane.handle.wait(mark.event, label)
-        lane.clock = lane.clock_after(mark.point)
-        lane.position = label.position
-        for observer in lane.runtime.observers:
-            observer.stream_waited(lane, mark.point, label)
+        label = Label("wait", call_site(), stream.position + 1)
+        stream.handle.wait(recorded.event, label)
+        stream.clock = stream.clock_after(recorded.timestamp)
+        stream.position = label.position
+        for observer in stream.runtime.observers:
+            observer.stream_waited(stream, recorded.timestamp, label)
 
 
-def host_wait(name: str, point: Point, handle: DriverStream | DriverEvent, timeout: float | None = None) -> None:
-    """Block until `point`, which `handle` stands for, and raise the first failure up to it."""
-    reach(name, point, handle, timeout)
-    arrive(point)
+def host_wait(
+    name: str, timestamp: Timestamp, handle: DriverStream | DriverEvent, timeout: float | None = None
+) -> None:
+    """Block until `timestamp`, which `handle` stands for, and raise the first failure up to it."""
+    wait_until(name, timestamp, handle, timeout)
+    mark_synchronized(timestamp)
 
 
-def await_result(name: str, lane: Lane, position: int) -> None:
-    """Wait for the lane, for a call that is about to hand over what the step at `position` produced."""
-    point = lane.here()
-    host_wait(name, point, lane.handle)
-    lane.check_unspoiled(position, point.clock)
+def await_result(name: str, stream: StreamState, position: int) -> None:
+    """Wait for the stream, for a call that is about to hand over what the operation at `position` produced."""
+    timestamp = stream.here()
+    host_wait(name, timestamp, stream.handle)
+    stream.check_not_poisoned(position, timestamp.clock)
 
 
-def reach(name: str, point: Point, handle: DriverStream | DriverEvent, timeout: float | None) -> None:
-    """Block until `point` without telling the program yet: `arrive` does that."""
-    point.lane.runtime.enter()
-    if not point.lane.is_closed:
+def wait_until(name: str, timestamp: Timestamp, handle: DriverStream | DriverEvent, timeout: float | None) -> None:
+    """Block until `timestamp` without telling the program yet: `mark_synchronized` does that."""
+    timestamp.stream.runtime.enter()
+    if not timestamp.stream.is_closed:
         label = Label(name, call_site())
         if not handle.synchronize(timeout, label):
             raise WaitTimeoutError(
-                f"{label} timed out with work still queued on {point.lane}; the work goes on, and the wait "
+                f"{label} timed out with work still queued on {timestamp.stream}; the work goes on, and the wait "
                 "can be repeated"
             )
 
 
-def host_query(point: Point, handle: DriverStream | DriverEvent) -> bool:
-    """Return whether `point` was reached. If so, that counts as a wait."""
-    point.lane.runtime.enter()
-    if not point.lane.is_closed and not handle.query():
+def host_query(timestamp: Timestamp, handle: DriverStream | DriverEvent) -> bool:
+    """Return whether `timestamp` was reached. If so, that counts as a wait."""
+    timestamp.stream.runtime.enter()
+    if not timestamp.stream.is_closed and not handle.query():
         time.sleep(0)  # a polling loop would otherwise keep the GIL from the stream's thread
         return False
-    arrive(point)
+    mark_synchronized(timestamp)
     return True
 
 
-def arrive(*points: Point) -> None:
-    """Note that the program knows these points to be reached, and raise the first failure before them."""
+def mark_synchronized(*timestamps: Timestamp) -> None:
+    """Note that the program knows these timestamps to be reached, and raise the first failure before them."""
     failed = []
-    for point in points:
-        for lane, position in point.covered():
-            if position > lane.seen:
-                lane.seen = position
-                lane.note_finished(position)
-            if lane.failures:
-                failed += [(lane, failure) for failure in lane.failures if failure.label.position <= position]
-    for lane, failure in failed:
-        if lane.settle(failure):
+    for timestamp in timestamps:
+        for stream, position in timestamp.covered():
+            if position > stream.synchronized:
+                stream.synchronized = position
+                stream.note_completed(position)
+            if stream.failures:
+                failed += [(stream, failure) for failure in stream.failures if failure.label.position <= position]
+    for stream, failure in failed:
+        if stream.take_failure(failure):
             raise failure.to_error()
-    for point in points:
-        for observer in point.lane.runtime.observers:
-            observer.host_waited(point)
+    for timestamp in timestamps:
+        for observer in timestamp.stream.runtime.observers:
+            observer.host_waited(timestamp)

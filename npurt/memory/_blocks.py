@@ -30,7 +30,7 @@ class Timeline(Protocol):
     def follows(self, other: Timeline, position: int) -> bool:
         """Return whether work queued here from now on runs after that position of `other`."""
 
-    def has_finished(self, position: int) -> bool:
+    def has_completed(self, position: int) -> bool:
         """Return whether the work up to `position` is done. Never blocks."""
 
     def drain(self) -> object:
@@ -83,7 +83,7 @@ class Block(Extent):
     @property
     def is_idle(self) -> bool:
         stream = self.pool.stream
-        return stream is None or stream.has_finished(self.busy_until)
+        return stream is None or stream.has_completed(self.busy_until)
 
     def onwards(self) -> Iterator[Block]:
         block: Block | None = self

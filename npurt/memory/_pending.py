@@ -31,7 +31,7 @@ class PendingFrees(Generic[_B]):
         for stream, position in uses.items():
             if owner is not None and owner.follows(stream, position):
                 continue
-            if None in self._queues or not stream.has_finished(position):  # nothing overtakes in the host's queue
+            if None in self._queues or not stream.has_completed(position):  # nothing overtakes in the host's queue
                 block.waits += 1
                 key = stream if self._per_stream else None
                 self._queues.setdefault(key, deque()).append((stream, position, block))
@@ -42,7 +42,7 @@ class PendingFrees(Generic[_B]):
         if not self._queues:
             return
         for key, queue in list(self._queues.items()):
-            while queue and queue[0][0].has_finished(queue[0][1]):
+            while queue and queue[0][0].has_completed(queue[0][1]):
                 block = queue.popleft()[2]
                 block.waits -= 1
                 if not block.waits:

@@ -25,7 +25,7 @@ class Array(Buffer):
     @property
     def device(self) -> Device:
         assert self._span.device is not None
-        device: Device = self._span.device.face
+        device: Device = self._span.device.public_device
         return device
 
     def __getitem__(self, index: SupportsIndex | slice) -> Self:

@@ -14,12 +14,12 @@ from npurt.driver import Capability
 from npurt.engine._allocation import Span
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
-from npurt.runtime._stream import Local
+from npurt.runtime._stream import NotPicklable
 
 _B = TypeVar("_B", bound="Buffer")
 
 
-class Buffer(Local):
+class Buffer(NotPicklable):
     __slots__ = ("__weakref__", "_span")
     _span: Span
 

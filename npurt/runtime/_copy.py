@@ -11,10 +11,10 @@ import numpy as np
 from npurt.driver import CopyKind, Label, address_of
 from npurt.engine._allocation import Span, allocate_pinned, exported_spans
 from npurt.engine._scheduling import await_result, enqueue
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 from npurt.runtime._buffer import Buffer, as_host_array
 from npurt.runtime._host_work import Viewer, run_on_host
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 _CHUNK = 16 << 20
 
@@ -22,7 +22,7 @@ _CHUNK = 16 << 20
 def copy_into(target: Span, source: Any, stream: Stream | None) -> None:
     """Serve `copy_from` for every pairing of places."""
     if isinstance(source, Buffer) and (target.device or source._span.device or stream is not None):
-        _copy_queued(target, source._span, lane_for("copy_from", stream, (target, source._span)))
+        _copy_queued(target, source._span, resolve_stream("copy_from", stream, (target, source._span)))
         return
     values = as_host_array(source, target.dtype)
     _check_alike("copy_from", target, values)
@@ -30,7 +30,7 @@ def copy_into(target: Span, source: Any, stream: Stream | None) -> None:
         target.note_host_access("host write", is_write=True)
         target.borrow(writable=True)[...] = values
     else:
-        _upload(target, values, lane_for("copy_from", stream, (target,)))
+        _upload(target, values, resolve_stream("copy_from", stream, (target,)))
 
 
 def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | np.ndarray[Any, Any]) -> None:
@@ -43,7 +43,7 @@ def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | 
         raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
 
 
-def _copy_queued(target: Span, source: Span, lane: Lane) -> int:
+def _copy_queued(target: Span, source: Span, stream_state: StreamState) -> int:
     _check_alike("copy_from", target, source)
     is_same = target.address == source.address
     if target.overlaps(source) and not is_same:
@@ -53,7 +53,7 @@ def _copy_queued(target: Span, source: Span, lane: Lane) -> int:
         def bind(view: Viewer) -> Callable[[], object]:
             return partial(np.copyto, view(target, True), view(source, False))
 
-        return run_on_host(lane, "copy_from", (source,), (target,), bind)
+        return run_on_host(stream_state, "copy_from", (source,), (target,), bind)
     if target.device and source.device:
         kind = CopyKind.DEVICE_TO_DEVICE
     else:
@@ -61,28 +61,28 @@ def _copy_queued(target: Span, source: Span, lane: Lane) -> int:
 
     def launch(label: Label) -> None:
         if target.nbytes and not is_same:
-            lane.handle.copy(target.address, source.address, target.nbytes, kind, label)
+            stream_state.handle.copy(target.address, source.address, target.nbytes, kind, label)
 
-    return enqueue(lane, "copy_from", (source,), (target,), launch)
+    return enqueue(stream_state, "copy_from", (source,), (target,), launch)
 
 
-def _upload(target: Span, values: np.ndarray[Any, Any], lane: Lane) -> None:
-    runtime = lane.runtime
+def _upload(target: Span, values: np.ndarray[Any, Any], stream_state: StreamState) -> None:
+    runtime = stream_state.runtime
     if runtime.has_host_access or target.device is None or not target.nbytes:
         step = run_on_host(
-            lane, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values)
+            stream_state, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values)
         )
     else:
         # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
         stage = allocate_pinned(runtime, runtime.staging_allocator, target.shape, target.dtype)
         stage.borrow(writable=True)[...] = values
-        step = _copy_queued(target, stage, lane)
-    await_result("copy_from", lane, step)
+        step = _copy_queued(target, stage, stream_state)
+    await_result("copy_from", stream_state, step)
 
 
 def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
     """Copy to ordinary memory in stream order, and wait for it."""
-    lane = lane_for("numpy", stream, (source,))
+    stream_state = resolve_stream("numpy", stream, (source,))
     if out is None:
         out = np.empty(source.shape, source.dtype)
     elif not isinstance(out, np.ndarray):
@@ -92,9 +92,13 @@ def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, A
     _check_alike("numpy", out, source)
     result: np.ndarray[Any, Any] = out
     step = run_on_host(
-        lane, "numpy", (source,), exported_spans(result), lambda view: partial(np.copyto, result, view(source, False))
+        stream_state,
+        "numpy",
+        (source,),
+        exported_spans(result),
+        lambda view: partial(np.copyto, result, view(source, False)),
     )
-    await_result("numpy", lane, step)
+    await_result("numpy", stream_state, step)
     return result
 
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from npurt.engine._allocation import Span, allocate_device
 from npurt.engine._lifecycle import current
 from npurt.engine._runtime import DeviceState
-from npurt.engine._scheduling import arrive, reach
+from npurt.engine._scheduling import mark_synchronized, wait_until
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._summary import summarize
 from npurt.runtime._arguments import (
@@ -31,7 +31,7 @@ from npurt.runtime._array import Array
 from npurt.runtime._buffer import as_host_array, convert, wrap
 from npurt.runtime._copy import write_now
 from npurt.runtime._elementwise import queue_elementwise
-from npurt.runtime._stream import Stream, lane_for, new_stream
+from npurt.runtime._stream import Stream, new_stream, resolve_stream
 
 
 def device_count() -> int:
@@ -54,10 +54,10 @@ class Device:
     def __new__(cls, index: int = 0) -> Device:
         state = current().device(as_int("a device's index", index))
         with state.lock:
-            if state.face is None:
-                state.face = super().__new__(cls)
-                state.face._state, state.face._default_stream = state, None
-        device: Device = state.face
+            if state.public_device is None:
+                state.public_device = super().__new__(cls)
+                state.public_device._state, state.public_device._default_stream = state, None
+        device: Device = state.public_device
         return device
 
     def __reduce__(self) -> tuple[type[Device], tuple[int]]:
@@ -79,23 +79,23 @@ class Device:
         """The stream for work that names none. It orders no other stream."""
         with self._enter().lock:
             if self._default_stream is None:
-                self._default_stream = new_stream(self._state.default_lane, is_default=True)
+                self._default_stream = new_stream(self._state.default_stream, is_default=True)
             return self._default_stream
 
     def create_stream(self, name: str | None = None) -> Stream:
         """Make a stream. Messages and traces show its name."""
-        return new_stream(self._enter().create_lane(as_name(name)))
+        return new_stream(self._enter().create_stream(as_name(name)))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until all streams are done, communicators' too, and raise the first failure in them."""
         state, timeout = self._enter(), as_timeout(timeout)
         started = time.monotonic()
-        points = [lane.here() for lane in state.lanes]
-        for point in points:
+        timestamps = [stream_state.here() for stream_state in state.streams]
+        for timestamp in timestamps:
             remaining = None if timeout is None else max(started + timeout - time.monotonic(), 0)
-            reach("Device.synchronize", point, point.lane.handle, remaining)
-        arrive(*points)
-        state.forget_spent_lanes()
+            wait_until("Device.synchronize", timestamp, timestamp.stream.handle, remaining)
+        mark_synchronized(*timestamps)
+        state.forget_closed_streams()
 
     def mem_info(self) -> tuple[int, int]:
         """Return the driver's free and total bytes. Cached memory does not count as free."""
@@ -107,8 +107,8 @@ class Device:
         Without `stream`, any stream may use it at once. With one, it counts as written on that stream,
         which lets the allocator reuse memory sooner: another stream must wait for that one first.
         """
-        lane = None if stream is None else lane_for("an allocation", stream, (), self._state)
-        return wrap(Array, allocate_device(self._state, as_shape(shape), as_dtype(dtype), lane))
+        stream_state = None if stream is None else resolve_stream("an allocation", stream, (), self._state)
+        return wrap(Array, allocate_device(self._state, as_shape(shape), as_dtype(dtype), stream_state))
 
     def empty_like(self, other: Any, *, stream: Stream | None = None) -> Array:
         """Allocate, as `empty` does, with the shape and dtype of a device, pinned or NumPy array."""
@@ -129,7 +129,7 @@ class Device:
         if stream is None:
             _initialize(array._span, scalar)
         else:
-            queue_elementwise(stream._lane, "fill", "fill", array._span, scalar=scalar)
+            queue_elementwise(stream._state, "fill", "fill", array._span, scalar=scalar)
         return array
 
     def asarray(self, host: Any, dtype: DTypeLike | None = None) -> Array:

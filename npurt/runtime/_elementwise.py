@@ -9,17 +9,17 @@ import numpy as np
 from npurt.driver import Elementwise, Label
 from npurt.engine._allocation import Span
 from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 
 
 def queue_elementwise(
-    lane: Lane, name: str, op: str, out: Span, *inputs: Span, scalar: np.ndarray[Any, Any] | None = None
+    stream_state: StreamState, name: str, op: str, out: Span, *inputs: Span, scalar: np.ndarray[Any, Any] | None = None
 ) -> None:
     a, b, *_ = (*(span.address for span in inputs), 0, 0)
     work = Elementwise(op, out.size, (inputs[0] if inputs else out).dtype, out.address, out.dtype, a, b, scalar)
 
     def launch(label: Label) -> None:
         if out.size:
-            lane.handle.elementwise(work, label)
+            stream_state.handle.elementwise(work, label)
 
-    enqueue(lane, name, inputs, (out,), launch)
+    enqueue(stream_state, name, inputs, (out,), launch)

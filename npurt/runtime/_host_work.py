@@ -11,7 +11,7 @@ import numpy as np
 from npurt.driver import CopyKind, Label
 from npurt.engine._allocation import Span, allocate_pinned
 from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import Lane
+from npurt.engine._stream_state import StreamState
 
 Viewer = Callable[[Span, bool], np.ndarray[Any, Any]]
 """Gives the view of a span, writable or not. Its contents are valid only while the work runs."""
@@ -20,27 +20,27 @@ _ALIGNMENT = 64
 
 
 def run_on_host(
-    lane: Lane,
+    stream_state: StreamState,
     name: str,
     reads: Sequence[Span],
     writes: Sequence[Span],
     bind: Callable[[Viewer], Callable[[], object]],
 ) -> int:
     """Queue the function that `bind` returns, and return its position. It sees the old contents of `writes` too."""
-    if lane.runtime.has_host_access:
-        return enqueue(lane, name, reads, writes, partial(lane.handle.call, bind(Span.borrow)))
-    return _run_staged(lane, name, reads, writes, bind)
+    if stream_state.runtime.has_host_access:
+        return enqueue(stream_state, name, reads, writes, partial(stream_state.handle.call, bind(Span.borrow)))
+    return _run_staged(stream_state, name, reads, writes, bind)
 
 
 def _run_staged(
-    lane: Lane,
+    stream_state: StreamState,
     name: str,
     reads: Sequence[Span],
     writes: Sequence[Span],
     bind: Callable[[Viewer], Callable[[], object]],
 ) -> int:
     """Download the arrays to pinned memory, run the function there, and upload those that it writes."""
-    runtime = lane.runtime
+    runtime = stream_state.runtime
     runtime.enter()
     stages = [
         # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
@@ -64,14 +64,16 @@ def _run_staged(
 
     def launch(label: Label) -> None:
         for start, stage in stages:
-            stage.owner.get().uses[lane] = label.position
-            lane.handle.copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST, label)
-        lane.handle.call(function, label)
+            stage.owner.get().uses[stream_state] = label.position
+            stream_state.handle.copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST, label)
+        stream_state.handle.call(function, label)
         for span in writes:
             if span.device and span.nbytes:
-                lane.handle.copy(span.address, staged(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE, label)
+                stream_state.handle.copy(
+                    span.address, staged(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE, label
+                )
 
-    return enqueue(lane, name, reads, writes, launch)
+    return enqueue(stream_state, name, reads, writes, launch)
 
 
 def _merged(spans: list[Span]) -> list[tuple[int, int]]:

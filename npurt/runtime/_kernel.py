@@ -14,7 +14,7 @@ from npurt.engine._allocation import Span
 from npurt.runtime._arguments import describe
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._host_work import Viewer, run_on_host
-from npurt.runtime._stream import Stream, lane_for
+from npurt.runtime._stream import Stream, resolve_stream
 
 
 class Kernel(Protocol):
@@ -105,8 +105,8 @@ def _launch(
                 f"{name}: argument {key!r} is in `writes`, so it must be an npurt array, not {describe(value)}; "
                 "upload it with device.asarray()"
             )
-    lane = lane_for(name, stream, reads + writes)
-    running = lane.runtime.kernel_threads
+    stream_state = resolve_stream(name, stream, reads + writes)
+    running = stream_state.runtime.kernel_threads
 
     def bind(view: Viewer) -> Callable[[], None]:
         def convert(key: int | str, value: Any) -> Any:
@@ -118,7 +118,7 @@ def _launch(
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
         return functools.partial(_run, running, function, positional, keywords)
 
-    run_on_host(lane, name, reads, writes, bind)
+    run_on_host(stream_state, name, reads, writes, bind)
 
 
 def _run(running: set[int], function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:

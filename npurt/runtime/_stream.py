@@ -11,8 +11,8 @@ from npurt.driver import Capability, format_site
 from npurt.engine._allocation import Span
 from npurt.engine._call_site import call_site
 from npurt.engine._runtime import DeviceState
-from npurt.engine._scheduling import arrive, host_query, host_wait, reach, stream_wait
-from npurt.engine._stream_state import Lane, Mark
+from npurt.engine._scheduling import host_query, host_wait, mark_synchronized, stream_wait, wait_until
+from npurt.engine._stream_state import RecordedEvent, StreamState
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from npurt.runtime._device import Device
 
 
-class Local:
+class NotPicklable:
     """A base for objects that mean nothing in another process."""
 
     __slots__ = ()
@@ -32,73 +32,73 @@ class Local:
         )
 
 
-class Event(Local):
+class Event(NotPicklable):
     """A point in a stream's work, set by `Stream.record`. One that was never recorded counts as reached.
 
     It may be recorded again on any stream of its device. A wait covers the latest record at that time.
     """
 
-    __slots__ = ("__weakref__", "_mark", "_timing")
+    __slots__ = ("__weakref__", "_recorded", "_timing")
 
     def __init__(self, *, timing: bool = False) -> None:
         self._timing = bool(timing)
-        self._mark: Mark | None = None
+        self._recorded: RecordedEvent | None = None
 
     def __repr__(self) -> str:
-        where = "not recorded" if self._mark is None else f"recorded on {self._mark.point.lane}"
+        where = "not recorded" if self._recorded is None else f"recorded on {self._recorded.timestamp.stream}"
         return f"<npurt.Event {'with timing, ' * self._timing}{where}>"
 
     def query(self) -> bool:
         """Return whether the stream has reached the event. `True` counts as a wait, and raises as one does."""
-        return self._mark is None or host_query(*self._mark)
+        return self._recorded is None or host_query(*self._recorded)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the stream has reached the event, and raise any failure before it."""
         timeout = as_timeout(timeout)
-        if self._mark is not None:
-            host_wait("Event.synchronize", *self._mark, timeout)
+        if self._recorded is not None:
+            host_wait("Event.synchronize", *self._recorded, timeout)
 
     def elapsed_ms(self, end: Event) -> float:
         """Return the milliseconds from this event to `end`. Both need timing, and must have been reached."""
         if not isinstance(end, Event):
             raise TypeError(f"end must be an npurt.Event, not {describe(end)}")
         first, last = self._timed_mark("start"), end._timed_mark("end")
-        if first.point.lane.device is not last.point.lane.device:
+        if first.timestamp.stream.device is not last.timestamp.stream.device:
             raise ValueError(f"elapsed_ms: {self!r} and {end!r} are of different devices, whose clocks differ")
         return first.event.elapsed_ms(last.event)
 
-    def _timed_mark(self, role: str) -> Mark:
+    def _timed_mark(self, role: str) -> RecordedEvent:
         if not self._timing:
             raise ValueError(f"elapsed_ms: the {role} event has no timing; use stream.record(timing=True)")
-        if self._mark is None:
+        if self._recorded is None:
             raise ValueError(f"elapsed_ms: the {role} event was never recorded; pass it to stream.record()")
-        self._mark.point.lane.runtime.enter()
-        if not self._mark.event.query():
+        self._recorded.timestamp.stream.runtime.enter()
+        if not self._recorded.event.query():
             raise ValueError(f"elapsed_ms: the {role} event has not been reached; synchronize() it first")
-        return self._mark
+        return self._recorded
 
 
-class Stream(Local):
+class Stream(NotPicklable):
     """An ordered queue of work on one device, made by `Device.create_stream`.
 
     Streams run concurrently, and none orders another unless it is told to `wait`. Dropping a stream
     never blocks, and its work still runs.
     """
 
-    __slots__ = ("__weakref__", "_is_default", "_lane")
-    _lane: Lane
+    __slots__ = ("__weakref__", "_is_default", "_state")
+    _state: StreamState
     _is_default: bool
 
     def __init__(self) -> None:
         raise TypeError("a Stream belongs to a device: use npurt.Device(0).create_stream()")
 
     def __repr__(self) -> str:
-        return f"<npurt.Stream {self.name!r} of device {self._lane.device.index}{', closed' * self._lane.is_closed}>"
+        return f"<npurt.Stream {self.name!r} of device {self._state.device.index}{', closed' * self._state.is_closed}>"
 
     def __del__(self) -> None:
-        lane = getattr(self, "_lane", None)
-        if lane is not None and not lane.is_closed and not self._is_default:
-            lane.runtime.chores.start(lane.drain, lane.release)
+        stream_state = getattr(self, "_state", None)
+        if stream_state is not None and not stream_state.is_closed and not self._is_default:
+            stream_state.runtime.cleanup.start(stream_state.drain, stream_state.release)
 
     def __enter__(self) -> Self:
         return self
@@ -106,112 +106,116 @@ class Stream(Local):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
-            self._lane.closed_by += " by its `with` block, which does not select a stream as `stream=` does"
+            self._state.closed_by += " by its `with` block, which does not select a stream as `stream=` does"
 
     @property
     def device(self) -> Device:
-        device: Device = self._lane.device.face
+        device: Device = self._state.device.public_device
         return device
 
     @property
     def name(self) -> str:
-        return self._lane.name
+        return self._state.name
 
     @property
     def native_handle(self) -> int:
         """The driver's own handle (an `aclrtStream` on Ascend), for launching operators of your own."""
-        return self._open_lane().handle.native_handle
+        return self._open_state().handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
         """Set `event`, or a new one, to the end of what is queued now."""
-        lane = self._open_lane()
+        stream_state = self._open_state()
         if event is None:
             event = Event(timing=timing)
         elif not isinstance(event, Event):
             raise TypeError(f"event must be an npurt.Event or None, not {describe(event)}")
         elif timing and not event._timing:
             raise ValueError("record: this event was made without timing; make it with npurt.Event(timing=True)")
-        elif event._mark is not None and event._mark.point.lane.device is not lane.device:
-            raise ValueError(f"record: {event!r} cannot move to {lane}; use a new event for each device")
+        elif event._recorded is not None and event._recorded.timestamp.stream.device is not stream_state.device:
+            raise ValueError(f"record: {event!r} cannot move to {stream_state}; use a new event for each device")
         if event._timing:
-            lane.runtime.require(Capability.EVENT_TIMING, "timing=True")
-        event._mark = lane.record(event._timing)
+            stream_state.runtime.require(Capability.EVENT_TIMING, "timing=True")
+        event._recorded = stream_state.record(event._timing)
         return event
 
     def wait(self, event_or_stream: Event | Stream) -> None:
         """Hold back later work here until an event, or all that another stream holds now. Does not block."""
-        lane = self._open_lane()
+        stream_state = self._open_state()
         if isinstance(event_or_stream, Stream):
-            stream_wait(lane, event_or_stream._open_lane().record())
+            stream_wait(stream_state, event_or_stream._open_state().record())
         elif not isinstance(event_or_stream, Event):
             hint = "; for a Work, call work.wait(stream)" * hasattr(event_or_stream, "wait")
             raise TypeError(f"a stream waits for an Event or a Stream, not {describe(event_or_stream)}{hint}")
-        elif event_or_stream._mark is not None:
-            stream_wait(lane, event_or_stream._mark)
+        elif event_or_stream._recorded is not None:
+            stream_wait(stream_state, event_or_stream._recorded)
 
     def query(self) -> bool:
         """Return whether all queued work is done. `True` counts as a wait, and raises as one does."""
-        lane = self._open_lane()
-        return host_query(lane.here(), lane.handle)
+        stream_state = self._open_state()
+        return host_query(stream_state.here(), stream_state.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the work queued so far is done, and raise any failure in it."""
-        lane = self._lane
-        lane.check_open()
-        host_wait("Stream.synchronize", lane.here(), lane.handle, as_timeout(timeout))
+        stream_state = self._state
+        stream_state.check_open()
+        host_wait("Stream.synchronize", stream_state.here(), stream_state.handle, as_timeout(timeout))
 
     def close(self) -> None:
         """Wait for queued work and release the stream, even if that raises. Closing twice is harmless."""
-        lane = self._lane
+        stream_state = self._state
         if self._is_default:
-            raise ValueError(f"{lane} is shared by the whole program and cannot be closed, by close() or by `with`")
-        if lane.is_closed or lane.runtime.ended is not None:
+            raise ValueError(
+                f"{stream_state} is shared by the whole program and cannot be closed, by close() or by `with`"
+            )
+        if stream_state.is_closed or stream_state.runtime.ended is not None:
             return
-        point, lane.closed_by = lane.here(), f" at {format_site(call_site())}"
-        reach("Stream.close", point, lane.handle, None)
+        timestamp, stream_state.closed_by = stream_state.here(), f" at {format_site(call_site())}"
+        wait_until("Stream.close", timestamp, stream_state.handle, None)
         try:
-            arrive(point)
+            mark_synchronized(timestamp)
         finally:
-            lane.release()
+            stream_state.release()
 
-    def _open_lane(self) -> Lane:
-        self._lane.runtime.enter()
-        self._lane.check_open()
-        return self._lane
+    def _open_state(self) -> StreamState:
+        self._state.runtime.enter()
+        self._state.check_open()
+        return self._state
 
 
-def new_stream(lane: Lane, *, is_default: bool = False) -> Stream:
+def new_stream(stream_state: StreamState, *, is_default: bool = False) -> Stream:
     stream = object.__new__(Stream)
     stream._is_default = is_default
-    stream._lane = lane
+    stream._state = stream_state
     return stream
 
 
-def lane_for(name: str, stream: Stream | None, spans: Iterable[Span], device: DeviceState | None = None) -> Lane:
-    """Return the lane for an operation: `stream`'s or the default one, on the device of all its arrays."""
-    lane = None
+def resolve_stream(
+    name: str, stream: Stream | None, spans: Iterable[Span], device: DeviceState | None = None
+) -> StreamState:
+    """Return the stream for an operation: `stream`'s or the default one, on the device of all its arrays."""
+    stream_state = None
     if stream is not None:
         if not isinstance(stream, Stream):
             raise TypeError(f"{name}: stream must be an npurt.Stream or None, not {describe(stream)}")
-        lane = stream._lane
-        if device is not None and device is not lane.device:
-            _refuse_mixture(name, f"device {device.index}", device, str(lane), lane.device)
-        device = lane.device
+        stream_state = stream._state
+        if device is not None and device is not stream_state.device:
+            _refuse_mixture(name, f"device {device.index}", device, str(stream_state), stream_state.device)
+        device = stream_state.device
     for span in spans:
         if span.runtime.ended is not None:
             raise ClosedError(span.runtime.ended)
         if device is None:
             device = span.device
         elif span.device is not device and span.device is not None:
-            here = f"device {device.index}" if lane is None else str(lane)
+            here = f"device {device.index}" if stream_state is None else str(stream_state)
             _refuse_mixture(name, here, device, f"an array of device {span.device.index}", span.device)
     if device is None:
         raise ValueError(f"{name} has no device array to tell where it runs; pass stream=")
-    if lane is None:
+    if stream_state is None:
         if device.runtime.ended is not None:
             raise ClosedError(device.runtime.ended)
-        return device.default_lane
-    return lane
+        return device.default_stream
+    return stream_state
 
 
 def _refuse_mixture(name: str, first: str, device: DeviceState, second: str, other: DeviceState) -> NoReturn:

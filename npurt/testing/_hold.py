@@ -20,10 +20,10 @@ def hold(stream: Stream) -> Iterator[None]:
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")
-    lane = stream._lane
+    stream_state = stream._state
     gate = threading.Event()
     try:
-        enqueue(lane, "hold", (), (), partial(lane.handle.call, gate.wait))
+        enqueue(stream_state, "hold", (), (), partial(stream_state.handle.call, gate.wait))
         yield
     finally:
         gate.set()

@@ -79,8 +79,8 @@ def _find_leaks(runtime: Runtime) -> list[str]:
         ]
 
     if survivors():
-        for lane in runtime.lanes():  # queued work can hold arrays of npurt's own
-            lane.drain(1.0)
+        for stream_state in runtime.streams():  # queued work can hold arrays of npurt's own
+            stream_state.drain(1.0)
         gc.collect()
     return survivors()
 

@@ -139,7 +139,7 @@ def test_f20_the_timeout_names_the_late_rank(npurt_spawn):
 
 def set_timeout(comm, seconds):
     """Shorten the timeout only once the ranks have joined, however long that took."""
-    endpoint = comm._channel.handle._endpoint
+    endpoint = comm._state.handle._endpoint
     endpoint.member = endpoint.member._replace(timeout=seconds)
 
 
@@ -265,11 +265,11 @@ def test_ctrl_c_right_after_queueing_keeps_the_call_order(npurt_spawn):
         x, y = comm.device.full(1, 1), comm.device.full(1, 10)
 
         def interrupt():
-            del first._lane.record
+            del first._state.record
             raise KeyboardInterrupt
 
         with npurt.testing.hold(first):
-            first._lane.record = interrupt
+            first._state.record = interrupt
             with pytest.raises(KeyboardInterrupt):
                 comm.all_reduce(x, stream=first)
             comm.all_reduce(y, stream=second)

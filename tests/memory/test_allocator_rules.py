@@ -184,7 +184,7 @@ def test_a_rejection_skips_the_ladder(device):
 def test_the_retry_finds_a_block_that_its_wait_has_freed(device, stream):
     gate, kept = threading.Event(), take(device, 8)
     npurt.kernel(writes="x")(lambda x: gate.wait())(take(device, 8), stream=stream)
-    driver_stream = stream._lane.handle
+    driver_stream = stream._state.handle
     synchronize = driver_stream.synchronize
     driver_stream.synchronize = lambda *args: gate.set() or synchronize(*args)
     assert take(device, 8).data_ptr() == kept.data_ptr() + 8 * MIB

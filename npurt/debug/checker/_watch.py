@@ -8,7 +8,7 @@ from npurt.debug.checker._history import Access
 from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.driver import Site, format_site, host_bytes
 from npurt.engine._allocation import Allocation
-from npurt.engine._stream_state import Lane, Point
+from npurt.engine._stream_state import StreamState, Timestamp
 from npurt.errors import RaceError
 
 
@@ -33,12 +33,12 @@ class Watches:
     """Queued reads of pinned memory that outside code has a view of. Allocations are known by address."""
 
     def __init__(self) -> None:
-        self._by_lane: dict[Lane, list[_Watch]] = {}
+        self._by_stream: dict[StreamState, list[_Watch]] = {}
         self._running: dict[int, dict[tuple[Access, int], _Watch]] = {}
         self._views: dict[int, Site] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._by_lane)
+        return bool(self._by_stream)
 
     def note_view(self, allocation: Allocation, site: Site) -> None:
         self._views[allocation.address] = site
@@ -47,7 +47,7 @@ class Watches:
         running = self._running.setdefault(allocation.address, {})
         if (read, start) not in running:
             running[read, start] = watch = _Watch(allocation, start, end, read)
-            self._by_lane.setdefault(read.lane, []).append(watch)
+            self._by_stream.setdefault(read.stream, []).append(watch)
 
     def stop(self, allocation: Allocation, start: int, end: int) -> None:
         """Judge a range now, since it is about to change in a way that the checker knows of."""
@@ -60,14 +60,14 @@ class Watches:
         self._running.pop(allocation.address, None)
         self._views.pop(allocation.address, None)
 
-    def check(self, point: Point) -> None:
-        """Raise if memory that was read up to `point` changed before this wait for it."""
+    def check(self, timestamp: Timestamp) -> None:
+        """Raise if memory that was read up to `timestamp` changed before this wait for it."""
         finding = None
-        for lane, position in point.covered():
-            watches = self._by_lane.pop(lane, [])
+        for stream, position in timestamp.covered():
+            watches = self._by_stream.pop(stream, [])
             for watch in watches:
                 if watch.read.label.position > position:
-                    self._by_lane.setdefault(lane, []).append(watch)
+                    self._by_stream.setdefault(stream, []).append(watch)
                 else:
                     self._conclude(watch)
                     finding = finding or watch.finding

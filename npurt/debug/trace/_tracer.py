@@ -13,9 +13,9 @@ from typing import Any
 from npurt.debug.trace._file import Process, append_to_trace, check_writable
 from npurt.driver import Capability, DriverEvent, Label, format_site
 from npurt.engine._call_site import call_site
-from npurt.engine._observer import Observer, Step
+from npurt.engine._observer import Observer, Operation
 from npurt.engine._runtime import DeviceState
-from npurt.engine._stream_state import Lane, Point
+from npurt.engine._stream_state import StreamState, Timestamp
 
 _BACKLOG = 256
 """How many operations of a stream may hold events before the finished ones are read; hardware has few."""
@@ -66,29 +66,29 @@ class Tracer(Observer):
         self._lock = threading.Lock()
         self._clocks: dict[DeviceState, _Clock] = {}
         self._ranks: dict[DeviceState, int] = {}
-        self._tracks: dict[Lane, _Track] = {}
-        self._waits: list[tuple[Lane, int, Lane, int]] = []
+        self._tracks: dict[StreamState, _Track] = {}
+        self._waits: list[tuple[StreamState, int, StreamState, int]] = []
         self._transfers: Counter[tuple[object, ...]] = Counter()
-        self._arrow_ends: list[tuple[Lane, dict[str, Any], str, str, int]] = []
+        self._arrow_ends: list[tuple[StreamState, dict[str, Any], str, str, int]] = []
 
-    def _track(self, lane: Lane) -> _Track:
+    def _track(self, stream: StreamState) -> _Track:
         with self._lock:
-            if lane.device not in self._clocks:
-                self._clocks[lane.device] = _Clock(lane.device)
-            if lane not in self._tracks:
-                self._tracks[lane] = _Track(self._clocks[lane.device])
-            return self._tracks[lane]
+            if stream.device not in self._clocks:
+                self._clocks[stream.device] = _Clock(stream.device)
+            if stream not in self._tracks:
+                self._tracks[stream] = _Track(self._clocks[stream.device])
+            return self._tracks[stream]
 
-    def launching(self, step: Step) -> None:
-        track = self._track(step.lane)
-        track.started = step.lane.handle.record(True)
+    def launching(self, operation: Operation) -> None:
+        track = self._track(operation.stream)
+        track.started = operation.stream.handle.record(True)
 
-    def queued(self, step: Step) -> None:
-        lane, label, traffic = step.lane, step.label, step.traffic
-        track = self._tracks[lane]
+    def queued(self, operation: Operation) -> None:
+        stream, label, comm_info = operation.stream, operation.label, operation.comm_info
+        track = self._tracks[stream]
         assert track.started is not None
-        nbytes = max((span.nbytes for span in (*step.reads, *step.writes)), default=0)
-        category = "communication" if traffic else "work"
+        nbytes = max((span.nbytes for span in (*operation.reads, *operation.writes)), default=0)
+        category = "communication" if comm_info else "work"
         entry = {
             "ph": "X",
             "name": label.name,
@@ -97,32 +97,32 @@ class Tracer(Observer):
         }
         track.positions.append(label.position)
         track.slices.append(entry)
-        track.unread.append((entry, track.started, lane.handle.record(True)))
+        track.unread.append((entry, track.started, stream.handle.record(True)))
         if len(track.unread) > _BACKLOG:
             track.read_finished()
-        if traffic is not None:
-            self._ranks.setdefault(lane.device, traffic.rank)
-            pairs = [("s", traffic.rank, peer) for peer in traffic.sends]
-            for phase, source, target in pairs + [("f", peer, traffic.rank) for peer in traffic.receives]:
-                route = (traffic.communicator, source, target)
+        if comm_info is not None:
+            self._ranks.setdefault(stream.device, comm_info.rank)
+            pairs = [("s", comm_info.rank, peer) for peer in comm_info.sends]
+            for phase, source, target in pairs + [("f", peer, comm_info.rank) for peer in comm_info.receives]:
+                route = (comm_info.communicator, source, target)
                 self._transfers[phase, route] += 1
                 digest = hashlib.sha256(repr((route, self._transfers[phase, route])).encode()).digest()
-                self._arrow_ends.append((lane, entry, phase, "send/recv", int.from_bytes(digest[:6], "big")))
+                self._arrow_ends.append((stream, entry, phase, "send/recv", int.from_bytes(digest[:6], "big")))
 
-    def stream_waited(self, lane: Lane, point: Point, label: Label) -> None:
-        self._waits.append((point.lane, point.position, lane, label.position))
+    def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
+        self._waits.append((timestamp.stream, timestamp.position, stream, label.position))
 
     def close(self) -> None:
         for track in self._tracks.values():
             track.read_finished()
         self._link_waits()
-        events = {lane: [entry for entry in track.slices if "ts" in entry] for lane, track in self._tracks.items()}
-        for lane, entry, phase, name, identity in self._arrow_ends:
+        events = {stream: [entry for entry in track.slices if "ts" in entry] for stream, track in self._tracks.items()}
+        for stream, entry, phase, name, identity in self._arrow_ends:
             if "ts" in entry:
                 # An end binds to the slice around it. A wait runs from an end to a start, a send the other way.
                 is_late = (phase == "s") == (name == "wait")
                 moment = entry["ts"] + entry["dur"] * (0.999 if is_late else 0.001)
-                events[lane].append({"ph": phase, "name": name, "cat": name, "id": identity, "ts": moment, "bp": "e"})
+                events[stream].append({"ph": phase, "name": name, "cat": name, "id": identity, "ts": moment, "bp": "e"})
         processes = [
             Process(
                 f"rank {self._ranks[device]} (device {device.index})"
@@ -130,14 +130,14 @@ class Tracer(Observer):
                 else f"device {device.index}",
                 self._ranks.get(device, device.index),
                 clock.origin,
-                [(lane.name, entries) for lane, entries in events.items() if lane.device is device],
+                [(stream.name, entries) for stream, entries in events.items() if stream.device is device],
             )
             for device, clock in self._clocks.items()
         ]
         append_to_trace(self._path, processes)
 
     def _link_waits(self) -> None:
-        """Join the last operation before each awaited point to the first one after the wait."""
+        """Join the last operation before each awaited timestamp to the first one after the wait."""
         for source, reached, target, position in self._waits:
             if source in self._tracks and target in self._tracks:
                 before, after = self._tracks[source], self._tracks[target]
