@@ -10,11 +10,8 @@ import typing as _typing
 
 from npurt import ops
 from npurt._public import publish as _publish
-from npurt.comm._communicator import Communicator
-from npurt.comm._root_info import RootInfo
-from npurt.comm._spawn import spawn
-from npurt.comm._transfers import Batch, Work
-from npurt.engine import _runtime
+from npurt.comm import Batch, Communicator, RootInfo, Work, spawn
+from npurt.engine import observer_factories as _observer_factories
 from npurt.errors import (
     AbortedError,
     ClosedError,
@@ -37,19 +34,22 @@ from npurt.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
-from npurt.runtime._array import Array
-from npurt.runtime._device import Device, device_count, driver_name
-from npurt.runtime._kernel import kernel
-from npurt.runtime._pinned import (
+from npurt.runtime import (
+    Array,
+    Device,
+    Event,
     PinnedArray,
+    Stream,
+    device_count,
+    driver_name,
     empty_pinned,
     host_empty_cache,
     host_memory_stats,
+    kernel,
     pin_memory,
     reset_accumulated_host_memory_stats,
     reset_peak_host_memory_stats,
 )
-from npurt.runtime._stream import Event, Stream
 
 __version__ = "0.1.0"
 
@@ -98,7 +98,7 @@ __all__ = [
 
 _publish(__name__)
 
-_runtime.observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
+_observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
 
 if _typing.TYPE_CHECKING:
     from npurt import afd as afd

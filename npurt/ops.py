@@ -8,12 +8,8 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
-from npurt.engine._allocation import allocate_device
-from npurt.runtime._arguments import as_dtype, as_scalar
-from npurt.runtime._array import Array, span_of
-from npurt.runtime._buffer import wrap
-from npurt.runtime._elementwise import queue_elementwise
-from npurt.runtime._stream import Stream, resolve_stream
+from npurt.engine import allocate_device
+from npurt.runtime import Array, Stream, as_dtype, as_scalar, queue_elementwise, resolve_stream, span_of, wrap
 
 __all__ = ["add", "cast", "divide", "fill", "multiply", "subtract"]
 

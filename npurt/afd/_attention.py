@@ -13,11 +13,8 @@ from npurt.afd._operator_context import FIRST_EMPTY_ID, OperatorContext, Values,
 from npurt.afd._schedulers import take_results
 from npurt.afd._window import Window
 from npurt.driver import widen
-from npurt.engine._allocation import allocate_device
-from npurt.runtime._arguments import as_int
-from npurt.runtime._array import Array
-from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Stream, resolve_stream
+from npurt.engine import allocate_device
+from npurt.runtime import Array, Stream, as_int, resolve_stream, wrap
 
 _INT32 = ("int32",)
 _MAX_ID = 2**31 - 1

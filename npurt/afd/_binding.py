@@ -12,8 +12,7 @@ from npurt.afd._context import (
     ScheduleContext,
     own_fields,
 )
-from npurt.engine._allocation import Allocation, Owner, Span
-from npurt.engine._runtime import Runtime
+from npurt.engine import Allocation, Owner, Runtime, Span
 
 
 def find_memory(runtime: Runtime, address: int, nbytes: int) -> Span | None:

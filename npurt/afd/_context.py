@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from npurt.memory._blocks import round_up
-from npurt.runtime._arguments import as_int
+from npurt.memory import round_up
+from npurt.runtime import as_int
 
 FFN, ATTENTION = 0, 1
 SIDE_NAMES = ("ffn", "attention")

@@ -25,13 +25,8 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import EMPTY_ID
 from npurt.afd._window import WindowState
 from npurt.driver import CopyKind, address_of
-from npurt.engine._allocation import Span
-from npurt.engine._lifecycle import current
-from npurt.runtime._arguments import describe
-from npurt.runtime._array import Array
-from npurt.runtime._copy import read_now, write_now
-from npurt.runtime._device import Device
-from npurt.runtime._stream import NotPicklable
+from npurt.engine import Span, current
+from npurt.runtime import Array, Device, NotPicklable, describe, read_now, write_now
 
 _U64 = range(2**64)
 

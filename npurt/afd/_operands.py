@@ -12,9 +12,8 @@ from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import Values
 from npurt.afd._window import Window, WindowState
 from npurt.driver import bfloat16
-from npurt.engine._allocation import Span
-from npurt.runtime._arguments import as_int, describe
-from npurt.runtime._array import Array, span_of
+from npurt.engine import Span
+from npurt.runtime import Array, as_int, describe, span_of
 
 HALVES = ("float16", "bfloat16")
 _BLOCK_BYTES = 512 << 10

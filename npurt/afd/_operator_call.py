@@ -19,12 +19,9 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import Area, OperatorContext
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
-from npurt.engine._allocation import Allocation, Owner, Span
-from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import StreamState
+from npurt.engine import Allocation, Owner, Span, StreamState, enqueue
 from npurt.errors import ClosedError
-from npurt.runtime._array import span_of
-from npurt.runtime._copy import read_now
+from npurt.runtime import read_now, span_of
 
 _BYTE = np.dtype(np.uint8)
 

@@ -17,7 +17,7 @@ from npurt.afd._context import (
 )
 from npurt.afd._window import WindowState
 from npurt.driver import Label
-from npurt.engine._allocation import Span
+from npurt.engine import Span
 from npurt.errors import AbortedError, CommTimeoutError
 
 Values = np.ndarray[Any, Any]

@@ -7,10 +7,8 @@ import numpy as np
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
 from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import OperatorContext, Values
-from npurt.engine._allocation import Owner, Span
-from npurt.runtime._arguments import as_int
-from npurt.runtime._array import Array
-from npurt.runtime._stream import Stream, resolve_stream
+from npurt.engine import Owner, Span
+from npurt.runtime import Array, Stream, as_int, resolve_stream
 
 _EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
 

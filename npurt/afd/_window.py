@@ -7,15 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Self
 
-from npurt.comm._communicator import Communicator
+from npurt.comm import Communicator
 from npurt.driver import Capability, DriverWindow, Label
-from npurt.engine._allocation import Allocation, Owner, Span
-from npurt.engine._call_site import call_site
-from npurt.engine._scheduling import host_wait
-from npurt.runtime._arguments import as_int, describe
-from npurt.runtime._array import Array
-from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import NotPicklable
+from npurt.engine import Allocation, Owner, Span, call_site, host_wait
+from npurt.runtime import Array, NotPicklable, as_int, describe, wrap
 
 
 class WindowState(NamedTuple):

@@ -21,7 +21,7 @@ from npurt.cli._options import parsed_by, whole_number
 from npurt.cli._plot import axes_for, require_matplotlib
 from npurt.comm._launchers import find_launch
 from npurt.config import format_size, parse_seconds, parse_size
-from npurt.runtime._arguments import as_dtype, as_int
+from npurt.runtime import as_dtype, as_int
 
 Row = dict[str, Any]
 _OPS = ("sum", "prod", "min", "max", "avg")

@@ -12,8 +12,8 @@ import numpy as np
 import npurt
 from npurt.config import Settings, format_size
 from npurt.driver import driver_names, load_driver
-from npurt.engine._lifecycle import current
-from npurt.memory._options import parse_options
+from npurt.engine import current
+from npurt.memory import parse_options
 
 _UNSET = {
     "check": "on with cpu, off with other drivers",

@@ -22,9 +22,9 @@ from npurt.comm._root_info import MAX_BYTES
 from npurt.comm._spawn import GRACE
 from npurt.comm._spawn_processes import describe_exit
 from npurt.config import Settings, job_environment
-from npurt.debug.trace._file import check_writable
+from npurt.debug.trace import check_writable
 from npurt.driver import format_ranks
-from npurt.engine._lifecycle import current
+from npurt.engine import current
 
 _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank.py")
 

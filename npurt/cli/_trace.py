@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from npurt.cli._plot import axes_for
-from npurt.debug.trace._file import Track, read_trace
+from npurt.debug.trace import Track, read_trace
 
 _COLOURS = {False: "#3572a5", True: "#e08e2b"}
 _MAX_PLOTTED_TRACKS = 100

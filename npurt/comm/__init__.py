@@ -1,1 +1,8 @@
 """Root info, communicators, launchers and `spawn`. Internal: users reach these through `npurt`."""
+
+from npurt.comm._communicator import Communicator
+from npurt.comm._root_info import RootInfo
+from npurt.comm._spawn import spawn
+from npurt.comm._transfers import Batch, Work
+
+__all__ = ["Batch", "Communicator", "RootInfo", "Work", "spawn"]

@@ -11,13 +11,8 @@ import numpy as np
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import Collective, Elementwise, Label, is_half
-from npurt.engine._allocation import Span, allocate_device
-from npurt.engine._scheduling import await_result
-from npurt.engine._stream_state import RecordedEvent, StreamState
-from npurt.runtime._arguments import as_int, describe
-from npurt.runtime._array import Array, span_of
-from npurt.runtime._buffer import wrap
-from npurt.runtime._stream import Stream, resolve_stream
+from npurt.engine import RecordedEvent, Span, StreamState, allocate_device, await_result
+from npurt.runtime import Array, Stream, as_int, describe, resolve_stream, span_of, wrap
 
 _OPS = ("sum", "prod", "min", "max", "avg")
 _EMULATED = {"gather": "all_to_all", "split": "all_gather"}

@@ -14,15 +14,19 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
-from npurt.engine._call_site import call_site
-from npurt.engine._failure import summarize
-from npurt.engine._lifecycle import current
-from npurt.engine._scheduling import await_result
-from npurt.runtime._arguments import as_int, as_name, as_timeout, describe
-from npurt.runtime._array import Array
-from npurt.runtime._copy import read_now
-from npurt.runtime._device import Device
-from npurt.runtime._stream import NotPicklable, Stream, resolve_stream
+from npurt.engine import await_result, call_site, current, summarize
+from npurt.runtime import (
+    Array,
+    Device,
+    NotPicklable,
+    Stream,
+    as_int,
+    as_name,
+    as_timeout,
+    describe,
+    read_now,
+    resolve_stream,
+)
 
 Op = Literal["sum", "prod", "min", "max", "avg"]
 _MAX_NAME_BYTES = 100

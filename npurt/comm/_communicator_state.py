@@ -8,12 +8,17 @@ import threading
 from collections.abc import Callable, Sequence
 
 from npurt.driver import Label, Membership, format_site
-from npurt.engine._allocation import Span
-from npurt.engine._call_site import call_site
-from npurt.engine._observer import CommInfo
-from npurt.engine._runtime import DeviceState
-from npurt.engine._scheduling import enqueue, mark_synchronized, wait_until
-from npurt.engine._stream_state import RecordedEvent, StreamState
+from npurt.engine import (
+    CommInfo,
+    DeviceState,
+    RecordedEvent,
+    Span,
+    StreamState,
+    call_site,
+    enqueue,
+    mark_synchronized,
+    wait_until,
+)
 from npurt.errors import AbortedError, ClosedError, CommError
 
 

@@ -18,8 +18,7 @@ from collections.abc import Callable, Collection, Iterator
 from npurt.comm._root_info import MAX_BYTES, seal, unseal
 from npurt.comm._spawn import GRACE
 from npurt.driver import format_ranks, format_site
-from npurt.engine._call_site import call_site
-from npurt.engine._lifecycle import after_crash
+from npurt.engine import after_crash, call_site
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError
 
 LAUNCHER_REQUEST = struct.Struct("<d")

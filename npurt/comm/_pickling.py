@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from npurt.engine._failure import summarize
+from npurt.engine import summarize
 from npurt.errors import NpurtError
 
 

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Callable
 
 from npurt.driver import Capability
-from npurt.engine._lifecycle import current
-from npurt.runtime._arguments import describe
+from npurt.engine import current
+from npurt.runtime import describe
 
 _MAGIC = b"npurt\x00\x01"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sIB")  # then the driver's name and the driver's bytes

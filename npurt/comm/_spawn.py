@@ -9,10 +9,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from npurt.comm._root_info import RootInfo
 from npurt.driver import format_ranks
-from npurt.engine._failure import summarize
-from npurt.engine._lifecycle import current
+from npurt.engine import current, summarize
 from npurt.errors import CommTimeoutError, PeerError
-from npurt.runtime._arguments import as_int, as_timeout, describe
+from npurt.runtime import as_int, as_timeout, describe
 
 _T = TypeVar("_T")
 

@@ -21,7 +21,7 @@ from npurt.comm._pickling import Parcels, pack_error, pickle_by_value, unpack
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
 from npurt.config import job_environment
-from npurt.engine._lifecycle import end_current, report
+from npurt.engine import end_current, report
 from npurt.errors import CommError, PeerError
 
 _EXIT_SECONDS = 10.0

@@ -11,11 +11,9 @@ from typing import Any
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
-from npurt.engine._failure import summarize
-from npurt.engine._lifecycle import current, report
-from npurt.engine._runtime import Participant
+from npurt.engine import Participant, current, report, summarize
 from npurt.errors import CommError, KernelError, NpurtError
-from npurt.runtime._device import Device
+from npurt.runtime import Device
 
 _PATIENCE = 0.5
 

@@ -11,14 +11,19 @@ from typing_extensions import Self
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import CopyKind, Label, Transfer
-from npurt.engine._allocation import Span
-from npurt.engine._observer import CommInfo, Observer, Operation
-from npurt.engine._scheduling import host_query, host_wait, stream_wait
-from npurt.engine._stream_state import RecordedEvent, StreamState
+from npurt.engine import (
+    CommInfo,
+    Observer,
+    Operation,
+    RecordedEvent,
+    Span,
+    StreamState,
+    host_query,
+    host_wait,
+    stream_wait,
+)
 from npurt.errors import ClosedError
-from npurt.runtime._arguments import as_int, as_timeout, describe
-from npurt.runtime._array import Array, span_of
-from npurt.runtime._stream import NotPicklable, Stream, resolve_stream
+from npurt.runtime import Array, NotPicklable, Stream, as_int, as_timeout, describe, resolve_stream, span_of
 
 
 class Item(NamedTuple):

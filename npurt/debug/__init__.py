@@ -1,7 +1,7 @@
 """The race checker's controls. `NPURT_CHECK` turns the checker on and off, and `NPURT_TRACE` the timeline."""
 
 from npurt._public import publish as _publish
-from npurt.debug.checker._suppress import suppress
+from npurt.debug.checker import suppress
 
 __all__ = ["suppress"]
 

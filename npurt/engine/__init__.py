@@ -1,1 +1,55 @@
 """Operations, enqueue, waits, vector clocks, lifetimes and observers. Internal."""
+
+from npurt.engine._allocation import Allocation, Owner, Span, allocate_device, allocate_pinned, exported_spans
+from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._failure import summarize
+from npurt.engine._lifecycle import after_crash, current, end_current, replace, report, take_lost_errors
+from npurt.engine._observer import CommInfo, HostAccess, Observer, Operation
+from npurt.engine._runtime import DeviceState, Participant, Runtime, observer_factories
+from npurt.engine._scheduling import (
+    await_result,
+    enqueue,
+    host_query,
+    host_wait,
+    mark_synchronized,
+    stream_wait,
+    wait_until,
+)
+from npurt.engine._stream_state import Clock, RecordedEvent, StreamState, Timestamp
+
+__all__ = [
+    "Allocation",
+    "Clock",
+    "CommInfo",
+    "DeviceState",
+    "HostAccess",
+    "Observer",
+    "Operation",
+    "Owner",
+    "Participant",
+    "RecordedEvent",
+    "Runtime",
+    "Span",
+    "StreamState",
+    "Timestamp",
+    "after_crash",
+    "allocate_device",
+    "allocate_pinned",
+    "await_result",
+    "call_site",
+    "current",
+    "end_current",
+    "enqueue",
+    "exported_spans",
+    "host_query",
+    "host_wait",
+    "mark_synchronized",
+    "observer_factories",
+    "replace",
+    "report",
+    "stream_wait",
+    "summarize",
+    "take_lost_errors",
+    "wait_until",
+    "warn_at",
+]

@@ -15,7 +15,7 @@ from npurt.engine._observer import HostAccess
 from npurt.engine._runtime import DeviceState, Runtime
 from npurt.engine._stream_state import StreamState
 from npurt.errors import ClosedError
-from npurt.memory._host import HostAllocator
+from npurt.memory import HostAllocator
 
 Release = Callable[[dict[Any, int]], None]
 

@@ -25,9 +25,14 @@ from npurt.errors import (
     PortabilityWarning,
     UnsupportedError,
 )
-from npurt.memory._device import DeviceAllocator
-from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
-from npurt.memory._options import Options, parse_options
+from npurt.memory import (
+    BucketAllocator,
+    DeviceAllocator,
+    ExpandableHostAllocator,
+    HostAllocator,
+    Options,
+    parse_options,
+)
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation

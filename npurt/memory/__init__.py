@@ -1,1 +1,18 @@
 """Caching allocators: bookkeeping over the seam, with torch_npu's rules and statistics. Internal."""
+
+from npurt.memory._blocks import round_up
+from npurt.memory._device import DeviceAllocator
+from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
+from npurt.memory._options import Options, parse_options
+from npurt.memory._summary import summarize
+
+__all__ = [
+    "BucketAllocator",
+    "DeviceAllocator",
+    "ExpandableHostAllocator",
+    "HostAllocator",
+    "Options",
+    "parse_options",
+    "round_up",
+    "summarize",
+]

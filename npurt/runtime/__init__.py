@@ -1,1 +1,50 @@
 """Devices, streams, events, arrays and kernels. Internal: users reach these through `npurt`."""
+
+from npurt.runtime._arguments import as_dtype, as_int, as_name, as_scalar, as_timeout, describe
+from npurt.runtime._array import Array, span_of
+from npurt.runtime._buffer import Buffer, wrap
+from npurt.runtime._copy import read_now, write_now
+from npurt.runtime._device import Device, device_count, driver_name
+from npurt.runtime._elementwise import queue_elementwise
+from npurt.runtime._kernel import kernel
+from npurt.runtime._pinned import (
+    PinnedArray,
+    empty_pinned,
+    host_empty_cache,
+    host_memory_stats,
+    pin_memory,
+    reset_accumulated_host_memory_stats,
+    reset_peak_host_memory_stats,
+)
+from npurt.runtime._stream import Event, NotPicklable, Stream, resolve_stream
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "Device",
+    "Event",
+    "NotPicklable",
+    "PinnedArray",
+    "Stream",
+    "as_dtype",
+    "as_int",
+    "as_name",
+    "as_scalar",
+    "as_timeout",
+    "describe",
+    "device_count",
+    "driver_name",
+    "empty_pinned",
+    "host_empty_cache",
+    "host_memory_stats",
+    "kernel",
+    "pin_memory",
+    "queue_elementwise",
+    "read_now",
+    "reset_accumulated_host_memory_stats",
+    "reset_peak_host_memory_stats",
+    "resolve_stream",
+    "span_of",
+    "wrap",
+    "write_now",
+]

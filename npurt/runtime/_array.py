@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 import numpy as np
 from typing_extensions import Self
 
-from npurt.engine._allocation import Span
+from npurt.engine import Span
 from npurt.runtime._arguments import describe
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._copy import copy_into, download

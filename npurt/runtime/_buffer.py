@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt.driver import Capability
-from npurt.engine._allocation import Span
+from npurt.engine import Span
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
 from npurt.runtime._stream import NotPicklable

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Label, address_of
-from npurt.engine._allocation import Span, allocate_pinned, exported_spans
-from npurt.engine._scheduling import await_result, enqueue
-from npurt.engine._stream_state import StreamState
+from npurt.engine import Span, StreamState, allocate_pinned, await_result, enqueue, exported_spans
 from npurt.runtime._buffer import Buffer, as_host_array
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._stream import Stream, resolve_stream

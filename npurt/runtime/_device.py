@@ -11,12 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt.engine._allocation import Span, allocate_device
-from npurt.engine._lifecycle import current
-from npurt.engine._runtime import DeviceState
-from npurt.engine._scheduling import mark_synchronized, wait_until
-from npurt.memory._device import DeviceAllocator
-from npurt.memory._summary import summarize
+from npurt.engine import DeviceState, Span, allocate_device, current, mark_synchronized, wait_until
+from npurt.memory import DeviceAllocator, summarize
 from npurt.runtime._arguments import (
     ShapeLike,
     as_dtype,

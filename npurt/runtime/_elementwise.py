@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import Elementwise, Label
-from npurt.engine._allocation import Span
-from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import StreamState
+from npurt.engine import Span, StreamState, enqueue
 
 
 def queue_elementwise(

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Label
-from npurt.engine._allocation import Span, allocate_pinned
-from npurt.engine._scheduling import enqueue
-from npurt.engine._stream_state import StreamState
+from npurt.engine import Span, StreamState, allocate_pinned, enqueue
 
 Viewer = Callable[[Span, bool], np.ndarray[Any, Any]]
 """Gives the view of a span, writable or not. Its contents are valid only while the work runs."""

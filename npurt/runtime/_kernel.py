@@ -10,7 +10,7 @@ from typing import Any, Protocol, overload
 
 import numpy as np
 
-from npurt.engine._allocation import Span
+from npurt.engine import Span
 from npurt.runtime._arguments import describe
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._host_work import Viewer, run_on_host

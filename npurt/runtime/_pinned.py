@@ -9,10 +9,8 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt.driver import address_of
-from npurt.engine._allocation import allocate_pinned
-from npurt.engine._lifecycle import current
-from npurt.memory._host import BucketAllocator, HostAllocator
-from npurt.memory._options import Options
+from npurt.engine import allocate_pinned, current
+from npurt.memory import BucketAllocator, HostAllocator, Options
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
 from npurt.runtime._buffer import Buffer, as_host_array, wrap
 from npurt.runtime._copy import copy_into

@@ -8,11 +8,18 @@ from typing import TYPE_CHECKING, NoReturn
 from typing_extensions import Self
 
 from npurt.driver import Capability, format_site
-from npurt.engine._allocation import Span
-from npurt.engine._call_site import call_site
-from npurt.engine._runtime import DeviceState
-from npurt.engine._scheduling import host_query, host_wait, mark_synchronized, stream_wait, wait_until
-from npurt.engine._stream_state import RecordedEvent, StreamState
+from npurt.engine import (
+    DeviceState,
+    RecordedEvent,
+    Span,
+    StreamState,
+    call_site,
+    host_query,
+    host_wait,
+    mark_synchronized,
+    stream_wait,
+    wait_until,
+)
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
 

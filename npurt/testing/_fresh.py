@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from npurt.config import Settings
-from npurt.engine._lifecycle import end_current, replace, report
+from npurt.engine import end_current, replace, report
 
 
 @contextmanager

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from npurt.engine._scheduling import enqueue
-from npurt.runtime._arguments import describe
-from npurt.runtime._stream import Stream
+from npurt.engine import enqueue
+from npurt.runtime import Stream, describe
 
 
 @contextmanager

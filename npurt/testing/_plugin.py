@@ -11,8 +11,7 @@ import pytest
 import npurt
 from npurt.config import format_size
 from npurt.driver import format_site
-from npurt.engine._lifecycle import current, report, take_lost_errors
-from npurt.engine._runtime import Runtime
+from npurt.engine import Runtime, current, report, take_lost_errors
 from npurt.testing._fresh import fresh_runtime
 
 _HAS_PASSED = pytest.StashKey[bool]()

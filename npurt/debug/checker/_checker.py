@@ -11,11 +11,18 @@ from npurt.debug.checker._intervals import IntervalMap
 from npurt.debug.checker._suppress import is_suppressed
 from npurt.debug.checker._watch import Watches
 from npurt.driver import Label, Site
-from npurt.engine._allocation import Allocation, Span
-from npurt.engine._call_site import call_site, warn_at
-from npurt.engine._observer import CommInfo, HostAccess, Observer, Operation
-from npurt.engine._runtime import DeviceState
-from npurt.engine._stream_state import Timestamp
+from npurt.engine import (
+    Allocation,
+    CommInfo,
+    DeviceState,
+    HostAccess,
+    Observer,
+    Operation,
+    Span,
+    Timestamp,
+    call_site,
+    warn_at,
+)
 from npurt.errors import CommOrderWarning, UninitializedWarning
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from npurt.debug.checker._intervals import IntervalMap
 from npurt.driver import Label, Site
-from npurt.engine._stream_state import Clock, StreamState
+from npurt.engine import Clock, StreamState
 
 
 class Access:

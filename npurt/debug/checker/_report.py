@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from npurt.debug.checker._history import Access, AllocationWrite
 from npurt.driver import Label, format_site
-from npurt.engine._allocation import Allocation, Span
-from npurt.engine._stream_state import StreamState
+from npurt.engine import Allocation, Span, StreamState
 from npurt.errors import RaceError
 
 

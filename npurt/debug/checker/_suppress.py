@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from npurt.engine._allocation import Span
-from npurt.runtime._arguments import describe
-from npurt.runtime._buffer import Buffer
+from npurt.engine import Span
+from npurt.runtime import Buffer, describe
 
 _blocks: ContextVar[tuple[list[Span], ...]] = ContextVar("npurt suppressions", default=())
 

@@ -7,8 +7,7 @@ import zlib
 from npurt.debug.checker._history import Access
 from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.driver import Site, format_site, host_bytes
-from npurt.engine._allocation import Allocation
-from npurt.engine._stream_state import StreamState, Timestamp
+from npurt.engine import Allocation, StreamState, Timestamp
 from npurt.errors import RaceError
 
 

@@ -12,10 +12,7 @@ from typing import Any
 
 from npurt.debug.trace._file import Process, append_to_trace, check_writable
 from npurt.driver import Capability, DriverEvent, Label, format_site
-from npurt.engine._call_site import call_site
-from npurt.engine._observer import Observer, Operation
-from npurt.engine._runtime import DeviceState
-from npurt.engine._stream_state import StreamState, Timestamp
+from npurt.engine import DeviceState, Observer, Operation, StreamState, Timestamp, call_site
 
 _BACKLOG = 256
 """How many operations of a stream may hold events before the finished ones are read; hardware has few."""

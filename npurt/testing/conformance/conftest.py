@@ -7,7 +7,7 @@ import pytest
 
 import npurt
 from npurt.driver import Capability
-from npurt.engine._lifecycle import current
+from npurt.engine import current
 
 
 def _require(capability: Capability) -> None:
