@@ -25,7 +25,7 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import EMPTY_ID
 from npurt.afd._window import WindowState
 from npurt.driver import CopyKind, address_of
-from npurt.engine import Span, current
+from npurt.engine import Span, current_runtime
 from npurt.runtime import Array, Device, NotPicklable, describe, read_now, write_now
 
 _U64 = range(2**64)
@@ -154,7 +154,7 @@ class ScheduleContextHolder(NotPicklable):
         if isinstance(self._window, Array):
             span = self._window._live_span()
             return span.address, Span(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
-        runtime = current()
+        runtime = current_runtime()
         start = find_memory(runtime, self._window, nbytes)
         if start is None and runtime.has_host_access:
             raise RuntimeError(

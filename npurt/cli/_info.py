@@ -12,7 +12,7 @@ import numpy as np
 import npurt
 from npurt.config import Settings, format_size
 from npurt.driver import driver_names, load_driver
-from npurt.engine import current
+from npurt.engine import current_runtime
 from npurt.memory import parse_options
 
 _UNSET = {
@@ -27,14 +27,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    settings = current().settings
+    settings = current_runtime().settings
     problems: dict[str, None] = {}
     print(f"npurt {npurt.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
 
     print("\nDrivers")
     for name in driver_names():
         try:
-            driver = current().driver if name == settings.driver else load_driver(name, settings)
+            driver = current_runtime().driver if name == settings.driver else load_driver(name, settings)
             state = f"{driver.device_count()} device(s); " + ", ".join(
                 sorted(c.name.lower() for c in driver.capabilities)
             )

@@ -24,7 +24,7 @@ from npurt.comm._spawn_processes import describe_exit
 from npurt.config import Settings, job_environment
 from npurt.debug.trace import check_writable
 from npurt.driver import format_ranks
-from npurt.engine import current
+from npurt.engine import current_runtime
 
 _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank.py")
 
@@ -45,7 +45,7 @@ def execute(options: argparse.Namespace) -> int:
         print("npurt run: starting 1 rank; a -n that comes after the script is the script's", file=sys.stderr)
     options.ranks = options.ranks or 1
     if Settings().driver == "cpu":
-        current().device(options.ranks - 1)
+        current_runtime().device(options.ranks - 1)
     environment = os.environ | job_environment()
     if options.trace is not None:
         environment["NPURT_TRACE"] = os.path.abspath(os.path.expanduser(options.trace))

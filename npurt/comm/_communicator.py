@@ -14,7 +14,7 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
-from npurt.engine import await_result, call_site, current, summarize
+from npurt.engine import await_result, call_site, current_runtime, summarize_error
 from npurt.runtime import (
     Array,
     Device,
@@ -90,7 +90,7 @@ class Communicator(NotPicklable):
 
         launch = find_launch()
         if not isinstance(device, Device):
-            device = Device(launch.device_index(current().driver.device_count()) if device is None else device)
+            device = Device(launch.device_index(current_runtime().driver.device_count()) if device is None else device)
         root_info = share_root_info(launch, device.index, _peer_timeout(timeout))
         return cls(
             root_info,
@@ -119,7 +119,7 @@ class Communicator(NotPicklable):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._abort(f"raised {summarize(error)}")
+            self._abort(f"raised {summarize_error(error)}")
 
     @property
     def rank(self) -> int:
@@ -275,7 +275,7 @@ class Communicator(NotPicklable):
 
 def _peer_timeout(timeout: float | None) -> float:
     if timeout is None:
-        return current().settings.timeout
+        return current_runtime().settings.timeout
     if as_timeout(timeout) == 0:
         raise ValueError("timeout must be more than 0 seconds, or None for NPURT_TIMEOUT")
     return as_timeout(timeout) or math.inf

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from npurt.engine import summarize
+from npurt.engine import summarize_error
 from npurt.errors import NpurtError
 
 
@@ -59,7 +59,7 @@ def _pack(name: str, value: object) -> list[bytes]:
         if pickles:
             return pickles
         raise TypeError(
-            f"spawn: {name} cannot be sent to another process ({summarize(error)}); a function takes along the "
+            f"spawn: {name} cannot be sent to another process ({summarize_error(error)}); a function takes along the "
             "globals that it uses. Pass plain data, make arrays inside it from comm.device, "
             "or use mode='thread'"
         ) from error
@@ -98,4 +98,4 @@ def pack_error(error: BaseException) -> bytes:
             packed = pickle_by_value(candidate)
             if str(pickle.loads(packed)) == str(error):
                 return packed
-    return pickle.dumps(NpurtError(summarize(error)))
+    return pickle.dumps(NpurtError(summarize_error(error)))

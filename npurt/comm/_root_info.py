@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 
 from npurt.driver import Capability
-from npurt.engine import current
+from npurt.engine import current_runtime
 from npurt.runtime import describe
 
 _MAGIC = b"npurt\x00\x01"
@@ -88,6 +88,6 @@ def unseal(envelope: bytes) -> bytes:
 
 
 def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
-    runtime = current()
+    runtime = current_runtime()
     runtime.require(Capability.COMMUNICATION, "RootInfo")
     return _make(runtime.settings.driver, runtime.driver.create_root_info(device, spans_hosts))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from npurt.comm._root_info import RootInfo
 from npurt.driver import format_ranks
-from npurt.engine import current, summarize
+from npurt.engine import current_runtime, summarize_error
 from npurt.errors import CommTimeoutError, PeerError
 from npurt.runtime import as_int, as_timeout, describe
 
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     @classmethod
     def of_error(cls, rank: int, error: BaseException) -> Outcome:
         if isinstance(error, KeyboardInterrupt | SystemExit):  # raised as they are, they would end the caller
-            cause, error = error, PeerError(f"rank {rank} ended with {summarize(error)}")
+            cause, error = error, PeerError(f"rank {rank} ended with {summarize_error(error)}")
             error.__cause__ = cause
             return cls(rank, None, error)
         return cls(rank, None, error, isinstance(error, PeerError))
@@ -65,7 +65,7 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"spawn: args must be a tuple, not {describe(args)}; for one argument write args=(value,)")
     size, timeout = as_int("spawn: size", size, 1), as_timeout(timeout)
-    current().device(size - 1)
+    current_runtime().device(size - 1)
     team: Team
     if mode == "thread":
         from npurt.comm._spawn_threads import ThreadTeam

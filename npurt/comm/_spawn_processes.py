@@ -21,7 +21,7 @@ from npurt.comm._pickling import Parcels, pack_error, pickle_by_value, unpack
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
 from npurt.config import job_environment
-from npurt.engine import end_current, report
+from npurt.engine import end_runtime, print_lost_errors
 from npurt.errors import CommError, PeerError
 
 _EXIT_SECONDS = 10.0
@@ -136,9 +136,9 @@ def _run_rank(
             call, arguments = map(unpack, inbox.recv())
         comm = Communicator(root_info, rank=rank, size=size, device=rank)
         packed = pickle_by_value(call(comm, *arguments))
-        lost = end_current()
+        lost = end_runtime()
         if lost:
-            report(lost[1:])
+            print_lost_errors(lost[1:])
             raise lost[0]
     except BaseException as error:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -146,7 +146,7 @@ def _run_rank(
         assert outcome.error is not None
         trace = "".join(traceback.format_exception(error))
         pipe.send((pack_error(outcome.error), trace, outcome.is_consequence))
-        report([other for other in end_current(error) if not isinstance(other, CommError)])
+        print_lost_errors([other for other in end_runtime(error) if not isinstance(other, CommError)])
     else:
         pipe.send((packed, None, False))
 

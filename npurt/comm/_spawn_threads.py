@@ -11,7 +11,7 @@ from typing import Any
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
 from npurt.comm._spawn import Outcome
-from npurt.engine import Participant, current, report, summarize
+from npurt.engine import Participant, current_runtime, print_lost_errors, summarize_error
 from npurt.errors import CommError, KernelError, NpurtError
 from npurt.runtime import Device
 
@@ -24,7 +24,7 @@ class ThreadTeam:
         self._args = args
         self._size = size
         self._root_info = root_info
-        self._runtime = current()
+        self._runtime = current_runtime()
         self._is_disbanded = False
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -64,7 +64,7 @@ class ThreadTeam:
                 other.release()
         except BaseException as error:
             self._outcomes.put(Outcome.of_error(rank, error))
-            self._abort(rank, f"raised {summarize(error)}")
+            self._abort(rank, f"raised {summarize_error(error)}")
             if not self._is_disbanded:
                 _clear_failures(device)
         else:
@@ -87,7 +87,7 @@ def _clear_failures(device: Device) -> None:
         try:
             device.synchronize(_PATIENCE)
         except (KernelError, CommError) as error:
-            report([error] if isinstance(error, KernelError) else [])
+            print_lost_errors([error] if isinstance(error, KernelError) else [])
             if any(stream_state.failures for stream_state in device._state.streams):
                 continue
         except NpurtError:

@@ -2,8 +2,15 @@
 
 from npurt.engine._allocation import Allocation, Owner, Span, allocate_device, allocate_pinned, exported_spans
 from npurt.engine._call_site import call_site, warn_at
-from npurt.engine._failure import summarize
-from npurt.engine._lifecycle import after_crash, current, end_current, replace, report, take_lost_errors
+from npurt.engine._failure import summarize_error
+from npurt.engine._lifecycle import (
+    after_crash,
+    current_runtime,
+    end_runtime,
+    print_lost_errors,
+    replace_runtime,
+    take_lost_errors,
+)
 from npurt.engine._observer import CommInfo, HostAccess, Observer, Operation
 from npurt.engine._runtime import DeviceState, Participant, Runtime, observer_factories
 from npurt.engine._scheduling import (
@@ -37,18 +44,18 @@ __all__ = [
     "allocate_pinned",
     "await_result",
     "call_site",
-    "current",
-    "end_current",
+    "current_runtime",
+    "end_runtime",
     "enqueue",
     "exported_spans",
     "host_query",
     "host_wait",
     "mark_synchronized",
     "observer_factories",
-    "replace",
-    "report",
+    "print_lost_errors",
+    "replace_runtime",
     "stream_wait",
-    "summarize",
+    "summarize_error",
     "take_lost_errors",
     "wait_until",
     "warn_at",

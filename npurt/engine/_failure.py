@@ -28,11 +28,11 @@ class Failure(NamedTuple):
         else:
             site = raising_site(cause)
             where = "" if site is None else f" (at {format_site(site)})"
-            error = KernelError(f"{queued}, raised {summarize(cause)}{where}")
+            error = KernelError(f"{queued}, raised {summarize_error(cause)}{where}")
             error.__cause__ = cause
         return error
 
 
-def summarize(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Return an exception's class and text, even if its `__str__` is broken."""
     return "".join(traceback.format_exception_only(type(error), error)).strip().removeprefix("npurt.errors.")

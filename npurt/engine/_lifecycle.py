@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from npurt.driver import Label
 from npurt.engine._call_site import call_site
-from npurt.engine._failure import summarize
+from npurt.engine._failure import summarize_error
 from npurt.engine._runtime import Runtime
 from npurt.errors import CommError, NpurtError, WaitTimeoutError
 
@@ -32,7 +32,7 @@ after_crash: set[Callable[[], None]] = set()
 """Called at exit after an uncaught exception, once the peers have been told."""
 
 
-def current() -> Runtime:
+def current_runtime() -> Runtime:
     """Return the runtime, ready for a public call."""
     global _current
     runtime = _current
@@ -43,7 +43,7 @@ def current() -> Runtime:
     return runtime
 
 
-def replace(runtime: Runtime | None) -> Runtime | None:
+def replace_runtime(runtime: Runtime | None) -> Runtime | None:
     """Make `runtime` current, and return the one that was. After `None`, the next call starts a new one."""
     global _current
     with _lock:
@@ -80,20 +80,20 @@ os.register_at_fork(after_in_child=_after_fork)
 def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
     cause = None if isinstance(uncaught, SystemExit) else uncaught
-    lost = end_current(cause)
+    lost = end_runtime(cause)
     lost_at_exit.extend(lost)
-    report(lost)
+    print_lost_errors(lost)
     while cause is not None and after_crash:
         after_crash.pop()()
 
 
-def report(lost: list[NpurtError]) -> None:
+def print_lost_errors(lost: list[NpurtError]) -> None:
     for error in lost:
         print("npurt: an error that nobody waited for:", file=sys.stderr)
         traceback.print_exception(error)
 
 
-def end_current(cause: BaseException | None = None) -> list[NpurtError]:
+def end_runtime(cause: BaseException | None = None) -> list[NpurtError]:
     """End the runtime, if there is one, and return the errors that nobody waited for.
 
     Queued work is finished first, within the timeout. With a `cause`, peers are told of it and not waited for.
@@ -131,7 +131,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
         return False
 
     is_idle = False
-    reason = "gave up on its unfinished work at exit" if cause is None else f"raised {summarize(cause)}"
+    reason = "gave up on its unfinished work at exit" if cause is None else f"raised {summarize_error(cause)}"
     try:
         if cause is None:
             # A peer that waits on an idle communicator should hear at once that nothing more will come.

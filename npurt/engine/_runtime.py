@@ -26,11 +26,11 @@ from npurt.errors import (
     UnsupportedError,
 )
 from npurt.memory import (
+    AllocatorOptions,
     BucketAllocator,
     DeviceAllocator,
     ExpandableHostAllocator,
     HostAllocator,
-    Options,
     parse_options,
 )
 
@@ -115,7 +115,7 @@ class Runtime:
         return [observer for factory in observer_factories for observer in factory(self)]
 
     @locked_cached_property
-    def options(self) -> Options:
+    def options(self) -> AllocatorOptions:
         self.observers  # noqa: B018  (their settings, too, must be refused before any memory is taken)
         variable, text = self.settings.allocator_string()
         options = parse_options(variable, text)
@@ -139,7 +139,7 @@ class Runtime:
     @locked_cached_property
     def staging_allocator(self) -> HostAllocator[Any]:
         """Pinned memory for npurt's own copies, kept out of the user's statistics."""
-        return BucketAllocator(self.driver, Options(pinned_max_cached_size=64 << 20))
+        return BucketAllocator(self.driver, AllocatorOptions(pinned_max_cached_size=64 << 20))
 
     def start_over(self) -> None:
         """In a forked child: forget the parent's driver and locks. Nothing was in use, so devices stay valid."""

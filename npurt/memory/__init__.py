@@ -3,16 +3,16 @@
 from npurt.memory._blocks import round_up
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
-from npurt.memory._options import Options, parse_options
-from npurt.memory._summary import summarize
+from npurt.memory._options import AllocatorOptions, parse_options
+from npurt.memory._summary import summarize_memory
 
 __all__ = [
+    "AllocatorOptions",
     "BucketAllocator",
     "DeviceAllocator",
     "ExpandableHostAllocator",
     "HostAllocator",
-    "Options",
     "parse_options",
     "round_up",
-    "summarize",
+    "summarize_memory",
 ]

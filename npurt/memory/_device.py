@@ -12,7 +12,7 @@ from npurt.errors import OutOfMemoryError
 from npurt.memory._blocks import BLOCK_STEP, Block, Pool, State, Timeline, round_up
 from npurt.memory._device_ledger import DeviceLedger
 from npurt.memory._expandable import Expander
-from npurt.memory._options import MIB, UNLIMITED, Options
+from npurt.memory._options import MIB, UNLIMITED, AllocatorOptions
 from npurt.memory._pending import PendingFrees
 from npurt.memory._snapshot import describe_segments
 
@@ -26,7 +26,7 @@ _ABANDONED_BYTES, _ABANDONED_POOLS = 256 * MIB, 64
 class DeviceAllocator:
     """Serves one device. Thread-safe, and never holds its lock while it waits for a stream."""
 
-    def __init__(self, driver: Driver, device: int, options: Options) -> None:
+    def __init__(self, driver: Driver, device: int, options: AllocatorOptions) -> None:
         self._driver = driver
         self._device = device
         self._options = options
@@ -41,7 +41,7 @@ class DeviceAllocator:
 
         self._expanders: list[Expander] = []  # indexed by `Pool.is_small`
         if options.expandable_segments:
-            is_default = options.large_segment_size == Options().large_segment_size
+            is_default = options.large_segment_size == AllocatorOptions().large_segment_size
             large = options.page_size or (options.segment_size if is_default else options.large_segment_size)
             self._expanders = [
                 Expander(driver.virtual_memory(device), self._capacity * 9 // 8, granule, self._ledger.count_reserved)

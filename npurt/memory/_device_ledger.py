@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from npurt.memory._blocks import Block, Pool
-from npurt.memory._options import Options
+from npurt.memory._options import AllocatorOptions
 from npurt.memory._snapshot import History
 from npurt.memory._stats import Ledger, PoolStats
 
 
 class DeviceLedger(Ledger):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: AllocatorOptions) -> None:
         super().__init__(
             "num_alloc_retries",
             "num_device_alloc",

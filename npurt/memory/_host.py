@@ -13,7 +13,7 @@ from npurt.driver import Driver
 from npurt.errors import OutOfMemoryError
 from npurt.memory._blocks import BLOCK_STEP, Block, Extent, Pool, State, Timeline, round_up
 from npurt.memory._expandable import Expander
-from npurt.memory._options import MIB, Options
+from npurt.memory._options import MIB, AllocatorOptions
 from npurt.memory._pending import PendingFrees
 from npurt.memory._stats import Counter, Ledger
 
@@ -103,7 +103,7 @@ class _Bucket:
 class BucketAllocator(HostAllocator[Extent]):
     """The default mode: each block is a driver allocation, cached by its power of two."""
 
-    def __init__(self, driver: Driver, options: Options) -> None:
+    def __init__(self, driver: Driver, options: AllocatorOptions) -> None:
         super().__init__()
         self._driver = driver
         self._options = options

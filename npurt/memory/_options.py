@@ -16,7 +16,7 @@ _SLOTS = 16
 _PAIR = re.compile(r"([^:,\[\]]+):(\[[^\[\]]*\]|[^:,\[\]]+)(?:,|$)")
 
 
-class Options(NamedTuple):
+class AllocatorOptions(NamedTuple):
     """The parsed string. Sizes are in bytes."""
 
     max_split_size: int = UNLIMITED
@@ -136,7 +136,7 @@ _WITHOUT_EFFECT: dict[str, Callable[[str], Any]] = {
 }
 
 
-def parse_options(variable: str, text: str) -> Options:
+def parse_options(variable: str, text: str) -> AllocatorOptions:
     """Read the string that `variable` holds, or raise a `ConfigError` that names the option at fault."""
     try:
         values = _read_pairs("".join(text.split()))
@@ -149,7 +149,7 @@ def parse_options(variable: str, text: str) -> Options:
     for key in idle:
         warnings.warn(f"{variable}: {key} is accepted but has no effect here", ConfigWarning, stacklevel=2)
     values.setdefault("max_non_split_rounding_mb", values.get("large_segment_size_mb", 20 * MIB))
-    return Options(**{key.removesuffix("_mb").removesuffix("_kb"): value for key, value in values.items()})
+    return AllocatorOptions(**{key.removesuffix("_mb").removesuffix("_kb"): value for key, value in values.items()})
 
 
 def _read_pairs(text: str) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _COLUMNS = {
 }
 
 
-def summarize(title: str, stats: Mapping[str, int], segments: Sequence[Mapping[str, Any]]) -> str:
+def summarize_memory(title: str, stats: Mapping[str, int], segments: Sequence[Mapping[str, Any]]) -> str:
     """Lay out the statistics, followed by the lines of the program that hold the most memory."""
 
     def row(heading: str, cells: Sequence[str]) -> str:

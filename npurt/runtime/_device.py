@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt.engine import DeviceState, Span, allocate_device, current, mark_synchronized, wait_until
-from npurt.memory import DeviceAllocator, summarize
+from npurt.engine import DeviceState, Span, allocate_device, current_runtime, mark_synchronized, wait_until
+from npurt.memory import DeviceAllocator, summarize_memory
 from npurt.runtime._arguments import (
     ShapeLike,
     as_dtype,
@@ -32,12 +32,12 @@ from npurt.runtime._stream import Stream, new_stream, resolve_stream
 
 def device_count() -> int:
     """Return how many devices the driver shows."""
-    return current().driver.device_count()
+    return current_runtime().driver.device_count()
 
 
 def driver_name() -> str:
     """Return the name of the driver in use, loading it if this is the first call."""
-    return current().driver.settings.driver
+    return current_runtime().driver.settings.driver
 
 
 class Device:
@@ -48,7 +48,7 @@ class Device:
     _default_stream: Stream | None
 
     def __new__(cls, index: int = 0) -> Device:
-        state = current().device(as_int("a device's index", index))
+        state = current_runtime().device(as_int("a device's index", index))
         with state.lock:
             if state.public_device is None:
                 state.public_device = super().__new__(cls)
@@ -145,7 +145,7 @@ class Device:
     def memory_summary(self) -> str:
         """Return the statistics as a table, with the lines that hold the most memory."""
         title = f"Memory of device {self.index} ({self.name})"
-        return summarize(title, self.memory_stats(), self.memory_snapshot())
+        return summarize_memory(title, self.memory_stats(), self.memory_snapshot())
 
     def memory_snapshot(self) -> list[dict[str, Any]]:
         """Return every segment with its blocks and their allocating lines, in torch_npu's format."""

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt.driver import address_of
-from npurt.engine import allocate_pinned, current
-from npurt.memory import BucketAllocator, HostAllocator, Options
+from npurt.engine import allocate_pinned, current_runtime
+from npurt.memory import AllocatorOptions, BucketAllocator, HostAllocator
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
 from npurt.runtime._buffer import Buffer, as_host_array, wrap
 from npurt.runtime._copy import copy_into
@@ -81,7 +81,7 @@ class PinnedArray(Buffer):
 
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
     """Allocate pinned host memory, with arbitrary contents."""
-    runtime = current()
+    runtime = current_runtime()
     return wrap(PinnedArray, allocate_pinned(runtime, runtime.host_allocator, as_shape(shape), as_dtype(dtype)))
 
 
@@ -96,10 +96,10 @@ def pin_memory(host: Any) -> PinnedArray:
 
 def _allocator() -> HostAllocator[Any]:
     """Statistics must not start the allocator, since that would fix its options."""
-    runtime = current()
+    runtime = current_runtime()
     if runtime.has_started("host_allocator"):
         return runtime.host_allocator
-    return BucketAllocator(runtime.driver, Options())
+    return BucketAllocator(runtime.driver, AllocatorOptions())
 
 
 def host_memory_stats() -> dict[str, int]:
@@ -109,7 +109,7 @@ def host_memory_stats() -> dict[str, int]:
 
 def host_empty_cache() -> None:
     """Give cached pinned memory back to the system. It never waits, so blocks in flight stay."""
-    current().host_allocator.empty_cache()
+    current_runtime().host_allocator.empty_cache()
 
 
 def reset_peak_host_memory_stats() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from npurt.config import Settings
-from npurt.engine import end_current, replace, report
+from npurt.engine import end_runtime, print_lost_errors, replace_runtime
 
 
 @contextmanager
@@ -20,20 +20,20 @@ def fresh_runtime(**settings: object) -> Iterator[None]:
     """
     variables = {_variable(name): None if value is None else str(value) for name, value in settings.items()}
     saved = {name: os.environ.get(name) for name in variables}
-    outer = replace(None)
+    outer = replace_runtime(None)
     try:
         _set_environment(variables)
         try:
             yield
         except BaseException as error:
-            report(end_current(error))
+            print_lost_errors(end_runtime(error))
             raise
-        lost = end_current()
+        lost = end_runtime()
         if lost:
-            report(lost[1:])
+            print_lost_errors(lost[1:])
             raise lost[0]
     finally:
-        replace(outer)
+        replace_runtime(outer)
         _set_environment(saved)
 
 

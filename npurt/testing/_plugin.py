@@ -11,7 +11,7 @@ import pytest
 import npurt
 from npurt.config import format_size
 from npurt.driver import format_site
-from npurt.engine import Runtime, current, report, take_lost_errors
+from npurt.engine import Runtime, current_runtime, print_lost_errors, take_lost_errors
 from npurt.testing._fresh import fresh_runtime
 
 _HAS_PASSED = pytest.StashKey[bool]()
@@ -29,7 +29,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     lost = take_lost_errors()  # from tests that used npurt without the fixtures
-    report(lost)
+    print_lost_errors(lost)
     if lost and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -49,7 +49,7 @@ def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
         settings |= marker.kwargs
     try:
         with fresh_runtime(**settings):
-            runtime = current()
+            runtime = current_runtime()
             yield
             if not request.node.stash.get(_HAS_PASSED, False):
                 raise _TestFailed  # its traceback holds its arrays, so a leak would mean nothing

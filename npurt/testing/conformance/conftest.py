@@ -7,11 +7,11 @@ import pytest
 
 import npurt
 from npurt.driver import Capability
-from npurt.engine import current
+from npurt.engine import current_runtime
 
 
 def _require(capability: Capability) -> None:
-    if capability not in current().driver.capabilities:
+    if capability not in current_runtime().driver.capabilities:
         pytest.skip(f"the driver does not declare {capability.value}")
 
 
@@ -27,7 +27,7 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     try:
         return (yield)
     except npurt.UnsupportedError as error:
-        chip = current().device(0).info.chip
+        chip = current_runtime().device(0).info.chip
         if chip is not None and f"Ascend {chip.name}" in str(error):
             pytest.skip(f"the chip declares this limit: {error}")
         raise
