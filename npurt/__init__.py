@@ -9,6 +9,7 @@ import importlib as _importlib
 import typing as _typing
 
 from npurt import ops
+from npurt._observers import choose_observers as _choose_observers
 from npurt._public import publish as _publish
 from npurt.comm import Batch, Communicator, RootInfo, Work, spawn
 from npurt.engine import observer_factories as _observer_factories
@@ -98,7 +99,7 @@ __all__ = [
 
 _publish(__name__)
 
-_observer_factories.append(lambda runtime: _importlib.import_module("npurt.debug._install").observers(runtime))
+_observer_factories.append(_choose_observers)
 
 if _typing.TYPE_CHECKING:
     from npurt import afd as afd

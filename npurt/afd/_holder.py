@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -101,7 +101,7 @@ class ScheduleContextHolder(NotPicklable):
         side, dimensions = self._parameters.schedule_mode, Dimensions.of(self._parameters)
         address, info = self._locate_window(dimensions.info_bytes(side))
         if info is not None and info.device is not None:
-            device: Device = info.device.public_device
+            device = cast("Device", info.device.public_device)
         else:
             device = self._device if isinstance(self._device, Device) else Device(self._device)
         _reset_flags(device, address, info, dimensions, side)
@@ -156,7 +156,7 @@ class ScheduleContextHolder(NotPicklable):
             return span.address, Span(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
         runtime = current_runtime()
         start = find_memory(runtime, self._window, nbytes)
-        if start is None and runtime.has_host_access:
+        if start is None and runtime.services.has_host_access:
             raise RuntimeError(
                 f"{SIDE_NAMES[self._parameters.schedule_mode]}_window={self._window} ({self._window:#x}), but the "
                 f"{nbytes} bytes of its info area must lie in a live device array; pass the Array itself"

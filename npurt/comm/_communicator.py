@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from typing_extensions import Self
@@ -131,8 +131,7 @@ class Communicator(NotPicklable):
 
     @property
     def device(self) -> Device:
-        device: Device = self._state.device.public_device
-        return device
+        return cast("Device", self._state.device.public_device)
 
     def close(self) -> None:
         """Wait for this rank's operations, and leave even if that raises. Closing twice is harmless."""

@@ -13,7 +13,6 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import CopyKind, Label, Transfer
 from npurt.engine import (
     CommInfo,
-    Observer,
     Operation,
     RecordedEvent,
     Span,
@@ -71,10 +70,8 @@ def queue(
         if transfers:
             comm.handle.transfer(stream_state.handle, transfers, label)
 
-    comm_info = None
-    if comm.runtime.observers:
-        sends, receives = ([item.peer for item in remote if item.is_send is side] for side in (True, False))
-        comm_info = CommInfo(comm.comm_info.communicator, comm.rank, False, sends, receives)
+    sends, receives = ([item.peer for item in remote if item.is_send is side] for side in (True, False))
+    comm_info = CommInfo(comm.comm_info.communicator, comm.rank, False, sends, receives)
     return comm.submit(stream_state, name, reads, writes, launch, comm_info)
 
 
@@ -107,15 +104,14 @@ def _check_apart(name: str, items: Sequence[Item]) -> None:
             end_of_receives = span.address + span.nbytes
 
 
-class _Collected(Observer):
+class _Collected:
     """The transfers of an open batch. It refuses work that would read one's target, and get the old contents."""
 
     def __init__(self) -> None:
         self.items: list[Item] = []
-        self._thread = threading.get_ident()
 
-    def queueing(self, step: Operation) -> None:
-        for span in step.reads if threading.get_ident() == self._thread else ():
+    def check(self, step: Operation) -> None:
+        for span in step.reads:
             if any(not item.is_send and item.span.overlaps(span) for item in self.items):
                 raise ValueError(
                     f"{step.label} reads the target of a batch.recv, which is queued only when its `with` block "
@@ -135,14 +131,13 @@ class Batch(NotPicklable):
 
     def __enter__(self) -> Self:
         runtime, self._collected = self._state.runtime, _Collected()
-        with runtime.lock:
-            runtime.observers = [self._collected, *runtime.observers]
+        runtime.guards[self._collected.check] = threading.get_ident()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         runtime, collected, self._collected = self._state.runtime, self._collected, None
-        with runtime.lock:
-            runtime.observers = [observer for observer in runtime.observers if observer is not collected]
+        if collected is not None:
+            del runtime.guards[collected.check]
         if error is None and collected is not None and collected.items:
             queue(self._state, "batch", collected.items, self._stream)
 

@@ -2,6 +2,7 @@
 
 from npurt.engine._allocation import Allocation, Owner, Span, allocate_device, allocate_pinned, exported_spans
 from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import summarize_error
 from npurt.engine._lifecycle import (
     after_crash,
@@ -12,7 +13,7 @@ from npurt.engine._lifecycle import (
     take_lost_errors,
 )
 from npurt.engine._observer import CommInfo, HostAccess, Observer, Operation
-from npurt.engine._runtime import DeviceState, Participant, Runtime, observer_factories
+from npurt.engine._runtime import Participant, Runtime
 from npurt.engine._scheduling import (
     await_result,
     enqueue,
@@ -22,6 +23,7 @@ from npurt.engine._scheduling import (
     stream_wait,
     wait_until,
 )
+from npurt.engine._services import observer_factories
 from npurt.engine._stream_state import Clock, RecordedEvent, StreamState, Timestamp
 
 __all__ = [

@@ -11,8 +11,9 @@ import numpy as np
 
 from npurt.driver import Label, Site, address_of, format_site, host_bytes
 from npurt.engine._call_site import call_site
+from npurt.engine._device_state import DeviceState
 from npurt.engine._observer import HostAccess
-from npurt.engine._runtime import DeviceState, Runtime
+from npurt.engine._runtime import Runtime
 from npurt.engine._stream_state import StreamState
 from npurt.errors import ClosedError
 from npurt.memory import HostAllocator
@@ -70,8 +71,8 @@ class Allocation:
         if nbytes:
             runtime.is_used = True
             runtime.allocations[address] = weakref.ref(self)
-            for observer in runtime.observers:
-                observer.allocated(self)
+            for hook in runtime.services.observers.allocated:
+                hook(self)
 
     def drop(self) -> None:
         """Queue the release. Safe in a finalizer; in a forked child nothing ever reads the queue."""
@@ -85,8 +86,8 @@ class Allocation:
         release, self._release = self._release, None
         if release is not None:
             self.runtime.allocations.pop(self.address, None)
-            for observer in self.runtime.observers:
-                observer.freed(self)
+            for hook in self.runtime.services.observers.freed:
+                hook(self)
             release(self.uses)
             self.attachment = None
 
@@ -176,8 +177,8 @@ class Span:
 
     def note_export(self) -> Allocation:
         allocation = self.owner.get()
-        for observer in self.runtime.observers:
-            observer.exported(allocation)
+        for hook in self.runtime.services.observers.exported:
+            hook(allocation)
         return allocation
 
     def note_host_access(
@@ -193,8 +194,8 @@ class Span:
         self.owner.get()
         start, end = bounds or (self.address, self.address + self.nbytes)
         if start < end:
-            for observer in self.runtime.observers:
-                observer.host_accessed(HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+            for hook in self.runtime.services.observers.host_accessed:
+                hook(HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
 
 
 def exported_spans(array: np.ndarray[Any, Any]) -> list[Span]:
@@ -215,7 +216,7 @@ def allocate_device(
     runtime = device.runtime
     runtime.enter()
     nbytes, site = math.prod(shape) * dtype.itemsize, call_site()
-    allocator = device.allocator
+    allocator = runtime.services.device_allocator(device.index)
     if stream is not None:
         stream.check_open()
     if not nbytes:

@@ -71,7 +71,7 @@ def _after_fork() -> None:
             _current.ended = _FORKED
             _current.cleanup.is_closed = True
         else:
-            _current.start_over()
+            _current.restart_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -103,7 +103,7 @@ def end_runtime(cause: BaseException | None = None) -> list[NpurtError]:
         return []
     lost: list[NpurtError] = []
     try:
-        if runtime.has_started("driver"):
+        if runtime.is_started:
             _wind_down(runtime, cause, lost)
     finally:
         runtime.ended = "this object belongs to an npurt runtime that has ended; make it again in the current one"
@@ -150,8 +150,7 @@ def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtEr
     runtime.cleanup.close(10 * _GRACE * is_idle)
 
     lost += _take_failures(runtime)
-    if runtime.has_started("observers"):
-        release([observer.close for observer in runtime.observers])
+    release([observer.close for observer in runtime.services.started_observers])
     release([comm.release for comm in list(runtime.communicators)])
     if is_idle:
         release([lambda: _free_memory(runtime)])
@@ -186,9 +185,4 @@ def _free_memory(runtime: Runtime) -> None:
         if allocation is not None and not allocation.has_views():
             allocation.drop()
     runtime.collect()
-    for device in runtime.devices.values():
-        if "allocator" in vars(device):
-            device.allocator.empty_cache()
-    for name in ("host_allocator", "staging_allocator"):
-        if runtime.has_started(name):
-            getattr(runtime, name).empty_cache()
+    runtime.services.empty_caches()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec
 
 from npurt.driver import Label
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation, Span
     from npurt.engine._stream_state import Clock, StreamState, Timestamp
+
+_P = ParamSpec("_P")
 
 
 class CommInfo(NamedTuple):
@@ -90,3 +92,25 @@ class Observer:
 
     def close(self) -> None:
         """The runtime is ending. Its streams are drained but still open."""
+
+
+class Observers:
+    """A runtime's observers, as one tuple of bound methods for each hook.
+
+    A hook that an observer does not override is left out, so it costs nothing. The tuples never change.
+    """
+
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        def bound(hook: Callable[Concatenate[Observer, _P], None]) -> tuple[Callable[_P, None], ...]:
+            name = hook.__name__
+            return tuple(getattr(each, name) for each in observers if getattr(type(each), name) is not hook)
+
+        self.queueing = bound(Observer.queueing)
+        self.launching = bound(Observer.launching)
+        self.queued = bound(Observer.queued)
+        self.stream_waited = bound(Observer.stream_waited)
+        self.host_waited = bound(Observer.host_waited)
+        self.host_accessed = bound(Observer.host_accessed)
+        self.allocated = bound(Observer.allocated)
+        self.exported = bound(Observer.exported)
+        self.freed = bound(Observer.freed)

@@ -6,6 +6,7 @@ its failure to the user's line, and shows it to the race checker and the trace.
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -33,7 +34,7 @@ def enqueue(
     runtime = stream.runtime
     runtime.enter()
     site = call_site()
-    observers = runtime.observers
+    observers = runtime.services.observers
     if after is not None and after.timestamp.stream is stream:
         after = None
     with stream.lock:
@@ -43,22 +44,24 @@ def enqueue(
         allocations = [span.owner.get() for span in (*reads, *writes)] if reads or writes else ()
         clock = stream.clock if after is None else stream.clock_after(after.timestamp)
         try:
-            if observers:
-                operation = Operation(label, stream, clock, reads, writes, comm_info)
-                for observer in observers:
-                    observer.queueing(operation)
+            operation = Operation(label, stream, clock, reads, writes, comm_info)
+            for guard, thread in list(runtime.guards.items()):
+                if thread == threading.get_ident():
+                    guard(operation)
+            for hook in observers.queueing:
+                hook(operation)
             for allocation in allocations:
                 allocation.uses[stream] = position
             if after is not None:
                 stream.handle.wait(after.event, label)
                 stream.clock = clock
-            for observer in observers:
-                observer.launching(operation)
+            for hook in observers.launching:
+                hook(operation)
             launch(label)
         finally:
             stream.position = position  # even after Ctrl-C, whatever has noted this position can be waited for
-        for observer in observers:
-            observer.queued(operation)
+        for hook in observers.queued:
+            hook(operation)
     return position
 
 
@@ -79,8 +82,8 @@ def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
         stream.handle.wait(recorded.event, label)
         stream.clock = stream.clock_after(recorded.timestamp)
         stream.position = label.position
-        for observer in stream.runtime.observers:
-            observer.stream_waited(stream, recorded.timestamp, label)
+        for hook in stream.runtime.services.observers.stream_waited:
+            hook(stream, recorded.timestamp, label)
 
 
 def host_wait(
@@ -134,5 +137,5 @@ def mark_synchronized(*timestamps: Timestamp) -> None:
         if stream.take_failure(failure):
             raise failure.to_error()
     for timestamp in timestamps:
-        for observer in timestamp.stream.runtime.observers:
-            observer.host_waited(timestamp)
+        for hook in timestamp.stream.runtime.services.observers.host_waited:
+            hook(timestamp)

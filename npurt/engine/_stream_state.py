@@ -20,7 +20,7 @@ from npurt.engine._failure import Failure
 from npurt.errors import ClosedError, NpurtError
 
 if TYPE_CHECKING:
-    from npurt.engine._runtime import DeviceState
+    from npurt.engine._device_state import DeviceState
 
 Clock = Mapping["StreamState", int]
 _serials = itertools.count(1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, cast
 
 import numpy as np
 from typing_extensions import Self
@@ -25,8 +25,7 @@ class Array(Buffer):
     @property
     def device(self) -> Device:
         assert self._span.device is not None
-        device: Device = self._span.device.public_device
-        return device
+        return cast("Device", self._span.device.public_device)
 
     def __getitem__(self, index: SupportsIndex | slice) -> Self:
         """Return a view of one row, or of a run of rows."""

@@ -66,13 +66,13 @@ def _copy_queued(target: Span, source: Span, stream_state: StreamState) -> int:
 
 def _upload(target: Span, values: np.ndarray[Any, Any], stream_state: StreamState) -> None:
     runtime = stream_state.runtime
-    if runtime.has_host_access or target.device is None or not target.nbytes:
+    if runtime.services.has_host_access or target.device is None or not target.nbytes:
         step = run_on_host(
             stream_state, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values)
         )
     else:
         # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
-        stage = allocate_pinned(runtime, runtime.staging_allocator, target.shape, target.dtype)
+        stage = allocate_pinned(runtime, runtime.services.staging_allocator, target.shape, target.dtype)
         stage.borrow(writable=True)[...] = values
         step = _copy_queued(target, stage, stream_state)
     await_result("copy_from", stream_state, step)
@@ -106,7 +106,7 @@ def write_now(target: Span, values: np.ndarray[Any, Any]) -> None:
         return
     assert target.device is not None
     runtime = target.runtime
-    if runtime.has_host_access:
+    if runtime.services.has_host_access:
         target.borrow(writable=True)[...] = values
         return
     if values.ndim:

@@ -49,12 +49,12 @@ class Device:
 
     def __new__(cls, index: int = 0) -> Device:
         state = current_runtime().device(as_int("a device's index", index))
-        with state.lock:
-            if state.public_device is None:
-                state.public_device = super().__new__(cls)
-                state.public_device._state, state.public_device._default_stream = state, None
-        device: Device = state.public_device
-        return device
+        with state.runtime.lock:
+            if not isinstance(state.public_device, Device):
+                device = super().__new__(cls)
+                device._state, device._default_stream = state, None
+                state.public_device = device
+            return state.public_device
 
     def __reduce__(self) -> tuple[type[Device], tuple[int]]:
         return Device, (self.index,)
@@ -73,9 +73,9 @@ class Device:
     @property
     def default_stream(self) -> Stream:
         """The stream for work that names none. It orders no other stream."""
-        with self._enter().lock:
+        with self._enter().runtime.lock:
             if self._default_stream is None:
-                self._default_stream = new_stream(self._state.default_stream, is_default=True)
+                self._default_stream = new_stream(self._state.default_stream(), is_default=True)
             return self._default_stream
 
     def create_stream(self, name: str | None = None) -> Stream:
@@ -187,7 +187,7 @@ class Device:
         return self._state
 
     def _allocator(self) -> DeviceAllocator:
-        return self._enter().allocator
+        return self._enter().runtime.services.device_allocator(self.index)
 
 
 def _initialize(span: Span, values: np.ndarray[Any, Any]) -> None:

@@ -25,7 +25,7 @@ def run_on_host(
     bind: Callable[[Viewer], Callable[[], object]],
 ) -> int:
     """Queue the function that `bind` returns, and return its position. It sees the old contents of `writes` too."""
-    if stream_state.runtime.has_host_access:
+    if stream_state.runtime.services.has_host_access:
         return enqueue(stream_state, name, reads, writes, partial(stream_state.handle.call, bind(Span.borrow)))
     return _run_staged(stream_state, name, reads, writes, bind)
 
@@ -42,7 +42,7 @@ def _run_staged(
     runtime.enter()
     stages = [
         # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
-        (start, allocate_pinned(runtime, runtime.staging_allocator, (end - start,), np.dtype(np.uint8)))
+        (start, allocate_pinned(runtime, runtime.services.staging_allocator, (end - start,), np.dtype(np.uint8)))
         for start, end in _merged([span for span in (*reads, *writes) if span.device and span.nbytes])
     ]
 

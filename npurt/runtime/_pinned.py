@@ -10,7 +10,6 @@ from typing_extensions import Self
 
 from npurt.driver import address_of
 from npurt.engine import allocate_pinned, current_runtime
-from npurt.memory import AllocatorOptions, BucketAllocator, HostAllocator
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
 from npurt.runtime._buffer import Buffer, as_host_array, wrap
 from npurt.runtime._copy import copy_into
@@ -54,7 +53,7 @@ class PinnedArray(Buffer):
 
     def _note_access(self, index: Any, *, is_write: bool) -> None:
         span = self._live_span()
-        if not span.runtime.observers:
+        if not span.runtime.services.observers.host_accessed:
             return
         parts = index if isinstance(index, tuple) else (index,)
         if not any(part is Ellipsis for part in parts):
@@ -82,7 +81,9 @@ class PinnedArray(Buffer):
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
     """Allocate pinned host memory, with arbitrary contents."""
     runtime = current_runtime()
-    return wrap(PinnedArray, allocate_pinned(runtime, runtime.host_allocator, as_shape(shape), as_dtype(dtype)))
+    return wrap(
+        PinnedArray, allocate_pinned(runtime, runtime.services.host_allocator(), as_shape(shape), as_dtype(dtype))
+    )
 
 
 def pin_memory(host: Any) -> PinnedArray:
@@ -94,29 +95,21 @@ def pin_memory(host: Any) -> PinnedArray:
     return empty_pinned(values.shape, values.dtype).copy_from(values)
 
 
-def _allocator() -> HostAllocator[Any]:
-    """Statistics must not start the allocator, since that would fix its options."""
-    runtime = current_runtime()
-    if runtime.has_started("host_allocator"):
-        return runtime.host_allocator
-    return BucketAllocator(runtime.driver, AllocatorOptions())
-
-
 def host_memory_stats() -> dict[str, int]:
     """Return the pinned allocator's statistics, under torch_npu's keys."""
-    return dict(sorted(_allocator().stats().items()))
+    return dict(sorted(current_runtime().services.host_allocator_for_stats().stats().items()))
 
 
 def host_empty_cache() -> None:
     """Give cached pinned memory back to the system. It never waits, so blocks in flight stay."""
-    current_runtime().host_allocator.empty_cache()
+    current_runtime().services.host_allocator().empty_cache()
 
 
 def reset_peak_host_memory_stats() -> None:
     """Set every peak to its current value."""
-    _allocator().reset_peaks()
+    current_runtime().services.host_allocator_for_stats().reset_peaks()
 
 
 def reset_accumulated_host_memory_stats() -> None:
     """Set every running total to 0."""
-    _allocator().reset_accumulated()
+    current_runtime().services.host_allocator_for_stats().reset_accumulated()

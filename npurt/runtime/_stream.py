@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from typing_extensions import Self
 
@@ -117,8 +117,7 @@ class Stream(NotPicklable):
 
     @property
     def device(self) -> Device:
-        device: Device = self._state.device.public_device
-        return device
+        return cast("Device", self._state.device.public_device)
 
     @property
     def name(self) -> str:
@@ -221,7 +220,7 @@ def resolve_stream(
     if stream_state is None:
         if device.runtime.ended is not None:
             raise ClosedError(device.runtime.ended)
-        return device.default_stream
+        return device.default_stream()
     return stream_state
 
 

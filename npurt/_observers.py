@@ -1,0 +1,21 @@
+"""Choosing a runtime's observers from its settings. The engine cannot do it, since they live in a higher layer."""
+
+from __future__ import annotations
+
+from npurt.config import Settings
+from npurt.engine import Observer
+
+
+def choose_observers(settings: Settings) -> list[Observer]:
+    """Return the race checker and the tracer, if they are wanted. Each is imported only then."""
+    observers: list[Observer] = []
+    is_checked = settings.driver == "cpu" if settings.check is None else settings.check
+    if is_checked:
+        from npurt.debug.checker import Checker
+
+        observers.append(Checker())
+    if settings.trace is not None:
+        from npurt.debug.trace import Tracer
+
+        observers.append(Tracer(settings.trace))
+    return observers
