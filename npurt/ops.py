@@ -8,8 +8,17 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
-from npurt.engine import allocate_device
-from npurt.runtime import Array, Stream, as_dtype, as_scalar, queue_elementwise, resolve_stream, span_of, wrap
+from npurt.runtime import (
+    Array,
+    Stream,
+    allocate_device,
+    as_dtype,
+    as_scalar,
+    queue_elementwise,
+    resolve_stream,
+    span_of,
+    wrap,
+)
 
 __all__ = ["add", "cast", "divide", "fill", "multiply", "subtract"]
 

@@ -13,8 +13,7 @@ from npurt.afd._operator_context import FIRST_EMPTY_ID, OperatorContext, Values,
 from npurt.afd._schedulers import take_results
 from npurt.afd._window import Window
 from npurt.driver import widen
-from npurt.engine import allocate_device
-from npurt.runtime import Array, Stream, as_int, resolve_stream, wrap
+from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream, wrap
 
 _INT32 = ("int32",)
 _MAX_ID = 2**31 - 1

@@ -13,8 +13,7 @@ from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
 from npurt.afd._operator_context import EMPTY_ID, FIRST_EMPTY_ID, OperatorContext, check_peer_size
 from npurt.afd._schedulers import take_sessions
 from npurt.afd._window import Window
-from npurt.engine import allocate_device
-from npurt.runtime import Array, Stream, as_int, resolve_stream, wrap
+from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream, wrap
 
 _ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
 

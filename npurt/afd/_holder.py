@@ -25,8 +25,8 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import EMPTY_ID
 from npurt.afd._window import WindowState
 from npurt.driver import CopyKind, address_of
-from npurt.engine import Span, current_runtime
-from npurt.runtime import Array, Device, NotPicklable, describe, read_now, write_now
+from npurt.engine import current_runtime
+from npurt.runtime import Array, ArraySpan, Device, NotPicklable, describe, read_now, write_now
 
 _U64 = range(2**64)
 
@@ -119,7 +119,7 @@ class ScheduleContextHolder(NotPicklable):
             fields = self._parameters._replace(attention=AttentionFields(*buffers, dimensions.micro_batches - 1))
         self._context = device.asarray(np.frombuffer(pack(fields), np.int8))
         kept = [array._span.owner for array in (workspace, self._window) if isinstance(array, Array)]
-        self._context._span.owner.get().attachment = Binding.of(device._state.runtime, fields, kept)
+        self._context._span.allocation.attachment = Binding.of(device._state.runtime, fields, kept)
 
     def _check(self) -> None:
         parameters, side = self._parameters, self._parameters.schedule_mode
@@ -149,11 +149,11 @@ class ScheduleContextHolder(NotPicklable):
         if isinstance(self._window, int) and self._window + offset >= _U64.stop:
             raise RuntimeError(f"{name}={self._window}, but its info area of {offset} bytes must end below 2**64")
 
-    def _locate_window(self, nbytes: int) -> tuple[int, Span | None]:
+    def _locate_window(self, nbytes: int) -> tuple[int, ArraySpan | None]:
         """Return the window's address and, if npurt allocated it, its first `nbytes`."""
         if isinstance(self._window, Array):
             span = self._window._live_span()
-            return span.address, Span(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
+            return span.address, ArraySpan(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
         runtime = current_runtime()
         start = find_memory(runtime, self._window, nbytes)
         if start is None and runtime.services.has_host_access:
@@ -197,10 +197,11 @@ def _window_arguments(name: str, window: Array | int, size: int | None) -> tuple
     return window, _integer(f"{name}_size", 0 if size is None else size, _U64)
 
 
-def _reset_flags(device: Device, address: int, known: Span | None, dimensions: Dimensions, side: int) -> None:
+def _reset_flags(device: Device, address: int, known: ArraySpan | None, dimensions: Dimensions, side: int) -> None:
     if known is not None:
         known.note_host_access("the schedule context's initialization", is_write=True)
-        link = known.note_export().attachment
+        known.note_export()
+        link = known.allocation.attachment
         if isinstance(link, WindowState):
             link.announce(side)
     info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")

@@ -12,8 +12,7 @@ from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import Values
 from npurt.afd._window import Window, WindowState
 from npurt.driver import bfloat16
-from npurt.engine import Span
-from npurt.runtime import Array, as_int, describe, span_of
+from npurt.runtime import Array, ArraySpan, as_int, describe, span_of
 
 HALVES = ("float16", "bfloat16")
 _BLOCK_BYTES = 512 << 10
@@ -28,7 +27,7 @@ class Operands:
         self.name = name
         self.call = OperatorCall(name, holder.get_schedule_context_tensor(), side)
         self.call.require_full_window()
-        self.reads: list[Span] = []
+        self.reads: list[ArraySpan] = []
 
     def link(self, window: Window) -> WindowState:
         if not isinstance(window, Window):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,9 +18,9 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import Area, OperatorContext
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
-from npurt.engine import Allocation, Owner, Span, StreamState, enqueue
+from npurt.engine import Allocation, StreamState, enqueue
 from npurt.errors import ClosedError
-from npurt.runtime import read_now, span_of
+from npurt.runtime import ArraySpan, read_now, span_of
 
 _BYTE = np.dtype(np.uint8)
 
@@ -37,7 +36,7 @@ class OperatorCall:
         runtime.require(Capability.WINDOWS, name)
         if len(span.shape) != 1 or span.nbytes < CONTEXT_BYTES or span.address % 8:
             raise ValueError(f"{name}: {context!r} is not a context; use holder.get_schedule_context_tensor()")
-        attachment = span.owner.get().attachment
+        attachment = span.allocation.attachment
         if not isinstance(attachment, Binding):  # the user's own copy of a context
             attachment = Binding.of(runtime, unpack(read_now(self.field(0, CONTEXT_BYTES)).tobytes()))
         self.binding: Binding = attachment
@@ -57,19 +56,19 @@ class OperatorCall:
             self.workspace = self._memory(
                 "workspace", self.binding.workspace, fields.ffn.layer_ids_buf, dimensions.workspace_bytes()
             )
-        link = self.window.owner.get().attachment
+        link = self.window.allocation.attachment
         self.link = link if isinstance(link, WindowState) else None
 
-    def _memory(self, role: str, reference: weakref.ref[Allocation] | None, address: int, nbytes: int) -> Span:
-        allocation = None if reference is None else reference()
-        if allocation is None or not allocation.is_live:
+    def _memory(self, role: str, allocation: Allocation | None, address: int, nbytes: int) -> ArraySpan:
+        owner = None if allocation is None else allocation.owner()
+        if allocation is None or owner is None or not allocation.is_live:
             raise ClosedError(f"{self.name}: the context's {role}, at {address:#x}, is not in a live device array")
         if address + nbytes > allocation.address + allocation.nbytes or address % 4:
             raise ValueError(
                 f"{self.name}: the context's {role} needs {nbytes} bytes at a multiple of 4, but {address:#x} has "
                 f"{allocation.address + allocation.nbytes - address} left in its array; see npurt.afd.window_size"
             )
-        return Span(Owner(allocation), address, (nbytes,), _BYTE)
+        return ArraySpan(owner, address, (nbytes,), _BYTE)
 
     def require_full_window(self) -> None:
         """Creation accepts a window too small for its tokens, as torch_npu's does, so data operators check."""
@@ -82,14 +81,14 @@ class OperatorCall:
             )
         self.window = self._memory("window", self.binding.window, fields.token_info_buf, needed)
 
-    def field(self, offset: int, nbytes: int = 4) -> Span:
-        return Span(self.context.owner, self.context.address + offset, (nbytes,), _BYTE)
+    def field(self, offset: int, nbytes: int = 4) -> ArraySpan:
+        return ArraySpan(self.context.owner, self.context.address + offset, (nbytes,), _BYTE)
 
     def queue(
         self,
         stream_state: StreamState,
-        reads: Sequence[Span],
-        writes: Sequence[Span],
+        reads: Sequence[ArraySpan],
+        writes: Sequence[ArraySpan],
         run: Callable[[OperatorContext], object],
     ) -> None:
         """The window and the run flag are kept alive but not declared, since flags and not streams order them."""

@@ -17,8 +17,8 @@ from npurt.afd._context import (
 )
 from npurt.afd._window import WindowState
 from npurt.driver import Label
-from npurt.engine import Span
 from npurt.errors import AbortedError, CommTimeoutError
+from npurt.runtime import ArraySpan
 
 Values = np.ndarray[Any, Any]
 _MAX_NAP = 0.01
@@ -50,7 +50,13 @@ class OperatorContext:
     """An operator's view of its call while it runs on the stream. It keeps no array alive."""
 
     def __init__(
-        self, area: Area, context: Span, origin: Span, workspace: Span, link: WindowState | None, label: Label
+        self,
+        area: Area,
+        context: ArraySpan,
+        origin: ArraySpan,
+        workspace: ArraySpan,
+        link: WindowState | None,
+        label: Label,
     ):
         self.dimensions = area.dimensions
         self.area = area

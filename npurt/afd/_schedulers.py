@@ -7,7 +7,6 @@ import numpy as np
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
 from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import OperatorContext, Values
-from npurt.engine import Owner, Span
 from npurt.runtime import Array, Stream, as_int, resolve_stream
 
 _EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
@@ -117,6 +116,6 @@ def attention_worker_scheduler(ctx: Array, *, stream: Stream | None = None) -> A
 def _copy(call: OperatorCall, ctx: Array, stream: Stream | None) -> Array:
     stream = ctx.device.default_stream if stream is None else stream
     copy = ctx.device.empty_like(ctx, stream=stream).copy_from(ctx, stream=stream)
-    origin = call.binding.origin or Span(Owner(call.context.owner.get()), call.context.address, ctx.shape, ctx.dtype)
-    copy._span.owner.get().attachment = call.binding._replace(origin=origin)
+    origin = call.binding.origin or call.context
+    copy._span.allocation.attachment = call.binding._replace(origin=origin)
     return copy

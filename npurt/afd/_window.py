@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ from typing_extensions import Self
 
 from npurt.comm import Communicator
 from npurt.driver import Capability, DriverWindow, Label
-from npurt.engine import Allocation, Owner, Span, call_site, host_wait
-from npurt.runtime import Array, NotPicklable, as_int, describe, wrap
+from npurt.engine import call_site, host_wait
+from npurt.runtime import Array, ArraySpan, NotPicklable, as_int, describe, wrap
 
 
 class WindowState(NamedTuple):
@@ -45,7 +46,7 @@ class Window(NotPicklable):
         def launch(label: Label) -> None:
             handles.append(comm_state.handle.create_window(stream_state.handle, nbytes, label))
 
-        def release(uses: dict[Any, int]) -> None:
+        def release(uses: Mapping[Any, int]) -> None:
             busy = [user for user, position in uses.items() if not user.has_completed(position)]
             if busy:
                 runtime.cleanup.start(*(user.drain for user in busy), handles[0].close)
@@ -53,15 +54,16 @@ class Window(NotPicklable):
                 handles[0].close()
 
         recorded = comm_state.submit(stream_state, "Window", (), (), launch)
-        allocation = Allocation(runtime, comm_state.device, handles[0].address, nbytes, call_site(), release)
+        owner = runtime.allocations.add(comm_state.device, handles[0].address, nbytes, call_site(), release)
+        allocation = owner.allocation
         allocation.attachment = WindowState(comm, handles[0], {})
         allocation.uses[stream_state] = recorded.timestamp.position
-        self._array = wrap(Array, Span(Owner(allocation), allocation.address, (nbytes,), np.dtype(np.int8)))
+        self._array = wrap(Array, ArraySpan(owner, allocation.address, (nbytes,), np.dtype(np.int8)))
         self._array._span.note_export()
         host_wait("Window", *recorded)
 
     def __repr__(self) -> str:
-        closed = ", closed" * (self._array._span.owner.allocation is None)
+        closed = ", closed" * (not self._array._span.allocation.is_live)
         return f"<npurt.afd.Window of {self.nbytes} bytes on device {self._array.device.index}{closed}>"
 
     def __enter__(self) -> Self:

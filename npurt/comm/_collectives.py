@@ -11,8 +11,8 @@ import numpy as np
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import Collective, Elementwise, Label, is_half
-from npurt.engine import RecordedEvent, Span, StreamState, allocate_device, await_result
-from npurt.runtime import Array, Stream, as_int, describe, resolve_stream, span_of, wrap
+from npurt.engine import RecordedEvent, StreamState, await_result
+from npurt.runtime import Array, ArraySpan, Stream, allocate_device, as_int, describe, resolve_stream, span_of, wrap
 
 _OPS = ("sum", "prod", "min", "max", "avg")
 _EMULATED = {"gather": "all_to_all", "split": "all_gather"}
@@ -35,7 +35,7 @@ class Call:
         comm: CommunicatorState,
         name: str,
         stream: Stream | StreamState | None,
-        spans: Sequence[Span],
+        spans: Sequence[ArraySpan],
         *,
         op: str | None = None,
         root: int | None = None,
@@ -55,8 +55,8 @@ class Call:
     def queue(
         self,
         size: int | None,
-        send: Span | None,
-        recv: Span | None,
+        send: ArraySpan | None,
+        recv: ArraySpan | None,
         send_counts: Sequence[int] = (),
         recv_counts: Sequence[int] = (),
     ) -> RecordedEvent:
@@ -80,7 +80,7 @@ class Call:
         launch = functools.partial(self.comm.handle.collective, self.stream.handle, work)
         return self.comm.submit(self.stream, self.name, reads, writes, launch)
 
-    def _queue_average(self, work: Collective, send: Span, recv: Span | None) -> RecordedEvent:
+    def _queue_average(self, work: Collective, send: ArraySpan, recv: ArraySpan | None) -> RecordedEvent:
         """Sum, then divide. Half types go through float32, so that they neither overflow nor round twice."""
         before: list[Elementwise] = []
         after: list[Elementwise] = []
@@ -118,7 +118,7 @@ def _as_root(comm: CommunicatorState, name: str, root: int) -> int:
     return as_int(f"{name}: root", root, 0, comm.size - 1)
 
 
-def _spans(name: str, x: Array, out: Array | None) -> list[Span]:
+def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
     spans = [span_of(name, "x", x)]
     if out is not None:
         spans.append(span_of(name, "out", out))
@@ -127,7 +127,7 @@ def _spans(name: str, x: Array, out: Array | None) -> list[Span]:
     return spans
 
 
-def _check_out(name: str, x: Span, out: Span, needed: int, allowed_offset: int | None) -> None:
+def _check_out(name: str, x: ArraySpan, out: ArraySpan, needed: int, allowed_offset: int | None) -> None:
     """`allowed_offset` is the one distance, from x to out in bytes, at which the two may overlap."""
     if out.size != needed:
         raise ValueError(f"{name}: out has {out.size} elements, but with {x.size} in x it needs {needed}")
@@ -136,7 +136,7 @@ def _check_out(name: str, x: Span, out: Span, needed: int, allowed_offset: int |
         raise ValueError(f"{name}: x and out overlap; they must {how}")
 
 
-def _part_size(name: str, x: Span, ranks: int) -> int:
+def _part_size(name: str, x: ArraySpan, ranks: int) -> int:
     if x.size % ranks:
         raise ValueError(f"{name}: {x.size} elements do not divide among {ranks} ranks; pad to a multiple of {ranks}")
     return x.size // ranks
@@ -260,7 +260,7 @@ def _rows(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int
 
 
 def _element_counts(
-    comm: CommunicatorState, name: str, counts: Sequence[int] | None, role: str, span: Span
+    comm: CommunicatorState, name: str, counts: Sequence[int] | None, role: str, span: ArraySpan
 ) -> list[int]:
     if counts is None:
         return [_part_size(f"all_to_all without {name}", span, comm.size)] * comm.size

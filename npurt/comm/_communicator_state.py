@@ -12,7 +12,6 @@ from npurt.engine import (
     CommInfo,
     DeviceState,
     RecordedEvent,
-    Span,
     StreamState,
     call_site,
     enqueue,
@@ -20,6 +19,7 @@ from npurt.engine import (
     wait_until,
 )
 from npurt.errors import AbortedError, ClosedError, CommError
+from npurt.runtime import ArraySpan
 
 
 class CommunicatorState:
@@ -67,8 +67,8 @@ class CommunicatorState:
         self,
         stream_state: StreamState,
         name: str,
-        reads: Sequence[Span],
-        writes: Sequence[Span],
+        reads: Sequence[ArraySpan],
+        writes: Sequence[ArraySpan],
         launch: Callable[[Label], None],
         comm_info: CommInfo | None = None,
     ) -> RecordedEvent:

@@ -11,24 +11,15 @@ from typing_extensions import Self
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import CopyKind, Label, Transfer
-from npurt.engine import (
-    CommInfo,
-    Operation,
-    RecordedEvent,
-    Span,
-    StreamState,
-    host_query,
-    host_wait,
-    stream_wait,
-)
+from npurt.engine import CommInfo, Operation, RecordedEvent, StreamState, host_query, host_wait, stream_wait
 from npurt.errors import ClosedError
-from npurt.runtime import Array, NotPicklable, Stream, as_int, as_timeout, describe, resolve_stream, span_of
+from npurt.runtime import Array, ArraySpan, NotPicklable, Stream, as_int, as_timeout, describe, resolve_stream, span_of
 
 
 class Item(NamedTuple):
     is_send: bool
     peer: int
-    span: Span
+    span: ArraySpan
 
 
 def make_item(comm: CommunicatorState, name: str, is_send: bool, x: Array, peer: int) -> Item:
@@ -81,7 +72,7 @@ def _branch_off(comm: CommunicatorState, stream_state: StreamState) -> StreamSta
     return own
 
 
-def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[tuple[Span, Span]]:
+def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[tuple[ArraySpan, ArraySpan]]:
     """Match what a rank sends to itself with what it receives from itself."""
     own = [item for item in items if item.peer == comm.rank]
     pairs = list(zip_longest(*([item.span for item in own if item.is_send is side] for side in (True, False))))

@@ -1,6 +1,6 @@
 """Operations, enqueue, waits, vector clocks, lifetimes and observers. Internal."""
 
-from npurt.engine._allocation import Allocation, Owner, Span, allocate_device, allocate_pinned, exported_spans
+from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_site import call_site, warn_at
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import summarize_error
@@ -24,6 +24,7 @@ from npurt.engine._scheduling import (
     wait_until,
 )
 from npurt.engine._services import observer_factories
+from npurt.engine._span import Span
 from npurt.engine._stream_state import Clock, RecordedEvent, StreamState, Timestamp
 
 __all__ = [
@@ -42,14 +43,11 @@ __all__ = [
     "StreamState",
     "Timestamp",
     "after_crash",
-    "allocate_device",
-    "allocate_pinned",
     "await_result",
     "call_site",
     "current_runtime",
     "end_runtime",
     "enqueue",
-    "exported_spans",
     "host_query",
     "host_wait",
     "mark_synchronized",

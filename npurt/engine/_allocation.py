@@ -1,41 +1,57 @@
-"""Memory in the user's hands: allocations, and the typed ranges of them that arrays stand for."""
+"""Allocations and their lifetimes.
+
+Arrays hold an `Owner`, and the runtime holds the `Allocation` with a weak reference to that owner. When the last
+array goes, the weak reference's callback queues the allocation, and the next public call gives the memory back. The
+collector can interrupt any thread, even one that holds a lock, so the callback is a bare `deque.append`: it takes no
+lock and runs no Python code.
+"""
 
 from __future__ import annotations
 
-import math
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npurt.driver import Label, Site, address_of, format_site, host_bytes
+from npurt.driver import Site, format_site, host_bytes
 from npurt.engine._call_site import call_site
-from npurt.engine._device_state import DeviceState
-from npurt.engine._observer import HostAccess
-from npurt.engine._runtime import Runtime
-from npurt.engine._stream_state import StreamState
 from npurt.errors import ClosedError
 from npurt.memory import HostAllocator
 
-Release = Callable[[dict[Any, int]], None]
+if TYPE_CHECKING:
+    from npurt.engine._device_state import DeviceState
+    from npurt.engine._runtime import Runtime
+    from npurt.engine._stream_state import StreamState
+
+Release = Callable[[Mapping[Any, int]], None]
+"""Takes an allocation's memory back, given the last position at which each stream uses it. It never waits."""
+
+
+class Owner:
+    """What keeps an allocation alive. An array shares one with its views and with its NumPy and DLPack exports."""
+
+    __slots__ = ("__weakref__", "allocation")
+    allocation: Allocation
 
 
 class Allocation:
-    """A range of memory and the streams that used it. It is released when the last reference goes."""
+    """A range of device or pinned memory, with the streams that use it. `AllocationTable.add` makes one."""
 
     __slots__ = (
-        "__weakref__",
         "_bytes",
         "_exported",
-        "_is_dropped",
-        "_release",
+        "_freed_at",
         "address",
         "attachment",
-        "birth",
         "device",
         "history",
+        "is_live",
         "nbytes",
+        "owner",
+        "release",
         "runtime",
         "site",
         "uses",
@@ -48,8 +64,8 @@ class Allocation:
         address: int,
         nbytes: int,
         site: Site,
+        owner: weakref.ref[Owner],
         release: Release | None,
-        birth: tuple[StreamState, int] | None = None,
     ) -> None:
         self.runtime = runtime
         self.device = device
@@ -57,193 +73,139 @@ class Allocation:
         self.address = address
         self.nbytes = nbytes
         self.site = site
-        self.birth = birth
-        """Where on a stream it was allocated, if on one."""
+        self.owner = owner
+        self.release = release
+        self.is_live = True
+        """Whether new work may use it."""
         self.uses: dict[StreamState, int] = {}
+        """The position of the last operation that uses it, on each stream. The allocator delays reuse until then."""
         self.history: Any = None
-        """The race checker's notes, which live exactly as long as the memory."""
-        self.attachment: Any = None
+        """The race checker's record of the accesses to it."""
+        self.attachment: object = None
         """Whatever a higher layer wants to find again from the memory, and to keep alive with it."""
-        self._release = release
-        self._is_dropped = release is None
+        self._freed_at: Site | None = None
         self._bytes: np.ndarray[Any, Any] | None = None
         self._exported: weakref.ref[np.ndarray[Any, Any]] | None = None
-        if nbytes:
-            runtime.is_used = True
-            runtime.allocations[address] = weakref.ref(self)
-            for hook in runtime.services.observers.allocated:
-                hook(self)
+
+    def check_live(self) -> None:
+        """Raise `ClosedError` if the memory may no longer be used."""
+        if self.is_live:
+            return
+        array = f"this array, allocated at {format_site(self.site)},"
+        if self._freed_at is not None:
+            raise ClosedError(
+                f"{array} was freed at {format_site(self._freed_at)}; neither it nor its views can be used after that"
+            )
+        raise ClosedError(
+            self.runtime.ended
+            or f"{array} was freed by the garbage collector, with the reference cycle that held it; a finalizer "
+            "in that cycle can no longer use it"
+        )
+
+    def free(self) -> None:
+        """Refuse new work, and give the memory back as soon as no NumPy or DLPack view can reach it."""
+        self._freed_at, self.is_live = call_site(), False
+        view = None if self._exported is None else self._exported()
+        if view is None:
+            self.drop()
+        else:
+            self._exported = weakref.ref(view, lambda _: self.drop())
 
     def drop(self) -> None:
-        """Queue the release. Safe in a finalizer; in a forked child nothing ever reads the queue."""
-        if not getattr(self, "_is_dropped", True):  # Ctrl-C can leave an object half made
-            self._is_dropped = True
-            self.runtime.dropped.append(self)
-
-    __del__ = drop
-
-    def give_back(self) -> None:
-        release, self._release = self._release, None
-        if release is not None:
-            self.runtime.allocations.pop(self.address, None)
-            for hook in self.runtime.services.observers.freed:
-                hook(self)
-            release(self.uses)
-            self.attachment = None
-
-    @property
-    def is_live(self) -> bool:
-        return not self._is_dropped
+        """Queue the release, as the end of its owner would. Doing so twice is harmless."""
+        if self.release is not None:
+            self.runtime.allocations.dropped.append(self.owner)
 
     def borrowed_bytes(self) -> np.ndarray[Any, Any]:
-        """For queued work, which must not keep the allocation alive: `uses` protects the memory for it."""
+        """Return the memory for queued work. The view does not keep it alive, since `uses` protects it."""
         if self._bytes is None:
             self._bytes = host_bytes(self.address, self.nbytes, self.runtime.driver)
         return self._bytes
 
     def exported_bytes(self) -> np.ndarray[Any, Any]:
-        """For outside code. Every view of the result keeps the allocation alive."""
+        """Return the memory for outside code. Every view of the result keeps it alive."""
         memory = None if self._exported is None else self._exported()
         if memory is None:
-            memory = host_bytes(self.address, self.nbytes, self)
+            memory = host_bytes(self.address, self.nbytes, self.owner())
             self._exported = weakref.ref(memory)
         return memory
 
     def has_views(self) -> bool:
+        """Return whether outside code still holds a view from `exported_bytes`."""
         return self._exported is not None and self._exported() is not None
 
 
-class Owner:
-    """What an array shares with its views, so that `free()` reaches them all."""
+class AllocationTable:
+    """Every allocation of a runtime whose memory has not been given back."""
 
-    __slots__ = ("allocation", "freed_message")
+    def __init__(self, runtime: Runtime) -> None:
+        self.dropped: deque[weakref.ref[Owner]] = deque()
+        """The keys of the allocations that `collect` has yet to release."""
+        self._runtime = runtime
+        self._allocations: dict[weakref.ref[Owner], Allocation] = {}
 
-    def __init__(self, allocation: Allocation) -> None:
-        self.allocation: Allocation | None = allocation
-        self.freed_message = ""
+    def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
+        """Allocate from the pool of `stream`, where the allocation takes a position, or from the pool of no stream."""
+        runtime = self._runtime
+        runtime.enter()
+        allocator = runtime.services.device_allocator(device.index)
+        if stream is not None:
+            stream.check_open()
+        if not nbytes:
+            return self.add(device, 0, 0, site, None)
+        block = allocator.allocate(nbytes, stream, site)
+        return self.add(device, block.address, nbytes, site, partial(allocator.free, block), stream)
 
-    def get(self) -> Allocation:
-        allocation = self.allocation
-        if allocation is None:
-            raise ClosedError(self.freed_message)
-        return allocation
+    def allocate_pinned(self, allocator: HostAllocator[Any], nbytes: int, site: Site) -> Owner:
+        if not nbytes:
+            return self.add(None, 0, 0, site, None)
+        block = allocator.allocate(nbytes)
+        return self.add(None, block.address, nbytes, site, partial(allocator.free, block))
 
-    def free(self) -> None:
-        allocation, self.allocation = self.allocation, None
-        if allocation is not None:
-            self.freed_message = (
-                f"this array, allocated at {format_site(allocation.site)}, was freed at "
-                f"{format_site(call_site())}; neither it nor its views can be used after that"
-            )
-            if not allocation.has_views():
-                allocation.drop()
-
-
-class Span:
-    """A contiguous array inside an allocation: what the door takes as a read or a write."""
-
-    __slots__ = ("address", "device", "dtype", "nbytes", "owner", "runtime", "shape", "size")
-
-    def __init__(self, owner: Owner, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        allocation = owner.get()
-        self.runtime = allocation.runtime
-        self.device = allocation.device
-        self.owner = owner
-        self.address = address
-        self.shape = shape
-        self.dtype = dtype
-        self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize
-
-    def part(self, start: int, shape: tuple[int, ...]) -> Span:
-        """Return the span of `shape` that begins `start` elements in."""
-        return Span(self.owner, self.address + start * self.dtype.itemsize, shape, self.dtype)
-
-    def overlaps(self, other: Span) -> bool:
-        return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
-
-    def borrow(self, writable: bool) -> np.ndarray[Any, Any]:
-        """Return a NumPy view for queued work. The memory must be host-addressable."""
-        allocation = self.owner.get()
-        view = np.ndarray(self.shape, self.dtype, allocation.borrowed_bytes(), self.address - allocation.address)
-        if not writable:
-            view.setflags(write=False)
-        return view
-
-    def export(self) -> np.ndarray[Any, Any]:
-        """Return a NumPy view for outside code. The memory must be host-addressable."""
-        allocation = self.note_export()
-        return np.ndarray(self.shape, self.dtype, allocation.exported_bytes(), self.address - allocation.address)
-
-    def note_export(self) -> Allocation:
-        allocation = self.owner.get()
-        for hook in self.runtime.services.observers.exported:
-            hook(allocation)
-        return allocation
-
-    def note_host_access(
+    def add(
         self,
-        name: str,
-        *,
-        is_write: bool,
-        bounds: tuple[int, int] | None = None,
-        touches: Callable[[int, int], bool] | None = None,
-    ) -> None:
-        """Announce that the host is about to touch this span, or the part of it within `bounds`."""
-        self.runtime.enter()
-        self.owner.get()
-        start, end = bounds or (self.address, self.address + self.nbytes)
-        if start < end:
-            for hook in self.runtime.services.observers.host_accessed:
-                hook(HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+        device: DeviceState | None,
+        address: int,
+        nbytes: int,
+        site: Site,
+        release: Release | None,
+        stream: StreamState | None = None,
+    ) -> Owner:
+        """Take charge of memory, and return its owner. `release` is `None` only for an empty array."""
+        runtime, owner = self._runtime, Owner()
+        key = weakref.ref(owner, None if release is None else self.dropped.append)
+        owner.allocation = allocation = Allocation(runtime, device, address, nbytes, site, key, release)
+        if release is not None:
+            runtime.is_used = True
+            self._allocations[key] = allocation
+            position = 0 if stream is None else stream.take_position()
+            for hook in runtime.services.observers.allocated:
+                hook(allocation, stream, position)
+        return owner
 
+    def collect(self) -> None:
+        """Give the memory of dropped allocations back to their allocators."""
+        while self.dropped:
+            try:
+                allocation = self._allocations.pop(self.dropped.popleft())
+            except LookupError:  # it was released before, or another thread took the last one
+                continue
+            # `enqueue` notes its use and then tests `is_live`, so either it is refused or its use is seen here.
+            allocation.is_live = False
+            uses, allocation.uses = allocation.uses, {}
+            for hook in self._runtime.services.observers.freed:
+                hook(allocation)
+            assert allocation.release is not None
+            allocation.release(uses)
+            allocation.attachment = None
 
-def exported_spans(array: np.ndarray[Any, Any]) -> list[Span]:
-    """Return the pinned memory that a contiguous NumPy array is a view of, if it is."""
-    base: Any = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    allocation = getattr(base, "owner", None)
-    if isinstance(allocation, Allocation) and allocation.device is None and array.flags.c_contiguous:
-        return [Span(Owner(allocation), address_of(array), (array.nbytes,), np.dtype(np.uint8))]
-    return []
+    def all(self) -> list[Allocation]:
+        return list(self._allocations.values())
 
-
-def allocate_device(
-    device: DeviceState, shape: tuple[int, ...], dtype: np.dtype[Any], stream: StreamState | None = None
-) -> Span:
-    """Allocate from the pool of `stream`, where it counts as a operation of its own, or from the idle pool."""
-    runtime = device.runtime
-    runtime.enter()
-    nbytes, site = math.prod(shape) * dtype.itemsize, call_site()
-    allocator = runtime.services.device_allocator(device.index)
-    if stream is not None:
-        stream.check_open()
-    if not nbytes:
-        return _empty(runtime, device, shape, dtype, site)
-    block = allocator.allocate(nbytes, stream, site)
-    birth = None
-    if stream is not None:
-        with stream.lock:
-            stream.position += 1
-            birth = (stream, stream.position)
-    release: Release = lambda uses: allocator.free(block, uses)  # noqa: E731
-    allocation = Allocation(runtime, device, block.address, nbytes, site, release, birth)
-    return Span(Owner(allocation), block.address, shape, dtype)
-
-
-def allocate_pinned(
-    runtime: Runtime, allocator: HostAllocator[Any], shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Span:
-    nbytes, site = math.prod(shape) * dtype.itemsize, call_site()
-    if not nbytes:
-        return _empty(runtime, None, shape, dtype, site)
-    block = allocator.allocate(nbytes)
-    allocation = Allocation(runtime, None, block.address, nbytes, site, lambda uses: allocator.free(block, uses))
-    return Span(Owner(allocation), block.address, shape, dtype)
-
-
-def _empty(
-    runtime: Runtime, device: DeviceState | None, shape: tuple[int, ...], dtype: np.dtype[Any], site: Site
-) -> Span:
-    return Span(Owner(Allocation(runtime, device, 0, 0, site, None)), 0, shape, dtype)
+    def find(self, address: int, nbytes: int) -> Owner | None:
+        """Return the owner of the live device allocation that holds all of a range, if there is one."""
+        for allocation in self.all():
+            is_inside = 0 <= address - allocation.address <= allocation.nbytes - nbytes
+            if is_inside and allocation.device is not None and allocation.is_live:
+                return allocation.owner()
+        return None

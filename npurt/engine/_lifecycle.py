@@ -180,9 +180,8 @@ def _take_failures(runtime: Runtime) -> list[NpurtError]:
 
 def _free_memory(runtime: Runtime) -> None:
     """Give back everything but what a NumPy or DLPack view can still reach."""
-    for reference in list(runtime.allocations.values()):
-        allocation = reference()
-        if allocation is not None and not allocation.has_views():
+    for allocation in runtime.allocations.all():
+        if not allocation.has_views():
             allocation.drop()
-    runtime.collect()
+    runtime.allocations.collect()
     runtime.services.empty_caches()

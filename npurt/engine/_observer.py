@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec
 from npurt.driver import Label
 
 if TYPE_CHECKING:
-    from npurt.engine._allocation import Allocation, Span
+    from npurt.engine._allocation import Allocation
+    from npurt.engine._span import Span
     from npurt.engine._stream_state import Clock, StreamState, Timestamp
 
 _P = ParamSpec("_P")
@@ -81,7 +82,7 @@ class Observer:
     def host_accessed(self, access: HostAccess) -> None:
         """The host is about to touch memory. Raising refuses it."""
 
-    def allocated(self, allocation: Allocation) -> None:
+    def allocated(self, allocation: Allocation, stream: StreamState | None, position: int) -> None:
         """Memory was handed out."""
 
     def exported(self, allocation: Allocation) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from npurt.config import Settings
 from npurt.driver import Capability, Driver, Site
+from npurt.engine._allocation import AllocationTable
 from npurt.engine._cached import locked_cached_property
 from npurt.engine._cleanup import DeferredCleanup
 from npurt.engine._device_state import DeviceState
@@ -17,7 +17,6 @@ from npurt.engine._services import Services
 from npurt.errors import ClosedError, CommError, NpurtError, UnsupportedError
 
 if TYPE_CHECKING:
-    from npurt.engine._allocation import Allocation
     from npurt.engine._observer import Operation
     from npurt.engine._stream_state import StreamState
 
@@ -46,10 +45,7 @@ class Runtime:
         """Guards the creation of `services` and of devices, and each device's list of streams."""
         self.communicators: list[Participant] = []
         """Those not yet released, oldest first. Each adds and removes itself."""
-        self.allocations: dict[int, weakref.ref[Allocation]] = {}
-        """By address."""
-        self.dropped: deque[Allocation] = deque()
-        """The collector can interrupt any thread, even one that holds a lock, so finalizers only add here."""
+        self.allocations = AllocationTable(self)
         self.cleanup = DeferredCleanup()
         self.kernel_threads: set[int] = set()
         """The threads that are running a user's kernel, which may not call npurt."""
@@ -92,16 +88,8 @@ class Runtime:
             raise ClosedError(self.ended)
         if self.kernel_threads and threading.get_ident() in self.kernel_threads:
             raise NpurtError("a kernel may not call npurt; pass each array as an argument of its own, and use NumPy")
-        if self.dropped:
-            self.collect()
-
-    def collect(self) -> None:
-        while self.dropped:
-            try:
-                allocation = self.dropped.popleft()
-            except IndexError:  # another thread took the last one
-                return
-            allocation.give_back()
+        if self.allocations.dropped:
+            self.allocations.collect()
 
     def note_reported(self, cause: BaseException) -> None:
         if isinstance(cause, CommError):

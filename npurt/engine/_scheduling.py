@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from npurt.driver import DriverEvent, DriverStream, Label
-from npurt.engine._allocation import Span
 from npurt.engine._call_site import call_site
 from npurt.engine._observer import CommInfo, Operation
+from npurt.engine._span import Span
 from npurt.engine._stream_state import RecordedEvent, StreamState, Timestamp
 from npurt.errors import WaitTimeoutError
 
@@ -41,7 +41,7 @@ def enqueue(
         stream.check_open()
         position = stream.position + 1
         label = Label(name, site, position)
-        allocations = [span.owner.get() for span in (*reads, *writes)] if reads or writes else ()
+        allocations = [span.allocation for span in (*reads, *writes)] if reads or writes else ()
         clock = stream.clock if after is None else stream.clock_after(after.timestamp)
         try:
             operation = Operation(label, stream, clock, reads, writes, comm_info)
@@ -52,6 +52,7 @@ def enqueue(
                 hook(operation)
             for allocation in allocations:
                 allocation.uses[stream] = position
+                allocation.check_live()
             if after is not None:
                 stream.handle.wait(after.event, label)
                 stream.clock = clock

@@ -101,6 +101,12 @@ class StreamState:
         if self.is_closed:
             raise ClosedError(f"{self} was closed{self.closed_by}; make another with device.create_stream()")
 
+    def take_position(self) -> int:
+        """Use up the next position without queueing anything, for an allocation on this stream."""
+        with self.lock:
+            self.position = position = self.position + 1
+        return position
+
     def here(self) -> Timestamp:
         """Return the end of what is queued. No lock is needed: both fields advance after the driver call."""
         return Timestamp(self, self.position, self.clock)

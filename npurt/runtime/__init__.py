@@ -2,6 +2,7 @@
 
 from npurt.runtime._arguments import as_dtype, as_int, as_name, as_scalar, as_timeout, describe
 from npurt.runtime._array import Array, span_of
+from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import Buffer, wrap
 from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device, device_count, driver_name
@@ -20,12 +21,14 @@ from npurt.runtime._stream import Event, NotPicklable, Stream, resolve_stream
 
 __all__ = [
     "Array",
+    "ArraySpan",
     "Buffer",
     "Device",
     "Event",
     "NotPicklable",
     "PinnedArray",
     "Stream",
+    "allocate_device",
     "as_dtype",
     "as_int",
     "as_name",

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, cast
 import numpy as np
 from typing_extensions import Self
 
-from npurt.engine import Span
 from npurt.runtime._arguments import describe
+from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._copy import copy_into, download
 from npurt.runtime._stream import Stream
@@ -64,7 +64,7 @@ class Array(Buffer):
         return download(self._live_span(), out, stream)
 
 
-def span_of(operation: str, name: str, array: object) -> Span:
+def span_of(operation: str, name: str, array: object) -> ArraySpan:
     """Return the span of an argument that must be a live device array."""
     if not isinstance(array, Array):
         hint = "; upload host data with device.asarray()" * (isinstance(array, list) or hasattr(array, "shape"))
@@ -72,5 +72,5 @@ def span_of(operation: str, name: str, array: object) -> Span:
             hint = "; options such as op= and stream= are keywords"
         raise TypeError(f"{operation}: {name} must be an npurt.Array, not {describe(array)}{hint}")
     span = array._span
-    span.owner.get()
+    span.allocation.check_live()
     return span

@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt.driver import Capability
-from npurt.engine import Span
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
+from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
 from npurt.runtime._stream import NotPicklable
 
@@ -21,7 +21,7 @@ _B = TypeVar("_B", bound="Buffer")
 
 class Buffer(NotPicklable):
     __slots__ = ("__weakref__", "_span")
-    _span: Span
+    _span: ArraySpan
 
     def __init__(self) -> None:
         raise TypeError("arrays come from device.empty, device.asarray, npurt.empty_pinned and the like")
@@ -29,7 +29,7 @@ class Buffer(NotPicklable):
     def __repr__(self) -> str:
         span = self._span
         place = "" if span.device is None else f" on device {span.device.index}"
-        freed = ", freed" * (span.owner.allocation is None)
+        freed = ", freed" * (not span.allocation.is_live)
         return f"<npurt.{type(self).__name__} {span.shape} {span.dtype}{place}{freed}>"
 
     def __len__(self) -> int:
@@ -93,7 +93,7 @@ class Buffer(NotPicklable):
             raise ValueError(
                 f"cannot view this slice as {dtype}: it must start at a multiple of {dtype.itemsize} bytes"
             )
-        return wrap(type(self), Span(span.owner, span.address, shape, dtype))
+        return wrap(type(self), ArraySpan(span.owner, span.address, shape, dtype))
 
     def free(self) -> None:
         """Give the memory back now, for this array and all its views. Freeing twice is harmless.
@@ -101,13 +101,13 @@ class Buffer(NotPicklable):
         It never blocks. Queued work, and any NumPy or DLPack view, keeps the memory until done with it.
         """
         span = self._span
-        if span.runtime.ended is not None or span.owner.allocation is None:
+        if span.runtime.ended is not None or not span.allocation.is_live:
             return
         span.runtime.enter()
-        if span.nbytes != span.owner.get().nbytes:
+        if span.nbytes != span.allocation.nbytes:
             raise ValueError(f"{self!r} is only part of its allocation; free the array that it is a view of")
-        span.owner.free()
-        span.runtime.collect()
+        span.allocation.free()
+        span.runtime.allocations.collect()
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
@@ -124,9 +124,9 @@ class Buffer(NotPicklable):
             span.runtime.require(Capability.HOST_ACCESS, "DLPack export of a device array (use numpy())")
         return CPU_DEVICE
 
-    def _live_span(self) -> Span:
+    def _live_span(self) -> ArraySpan:
         self._span.runtime.enter()
-        self._span.owner.get()
+        self._span.allocation.check_live()
         return self._span
 
     def _rows(self, index: SupportsIndex | slice) -> Self:
@@ -151,7 +151,7 @@ class Buffer(NotPicklable):
         return wrap(type(self), span.part(row % length * math.prod(rest), rest))
 
 
-def wrap(kind: type[_B], span: Span) -> _B:
+def wrap(kind: type[_B], span: ArraySpan) -> _B:
     buffer = object.__new__(kind)
     buffer._span = span
     return buffer

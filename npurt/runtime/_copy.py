@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Label, address_of
-from npurt.engine import Span, StreamState, allocate_pinned, await_result, enqueue, exported_spans
+from npurt.engine import StreamState, await_result, enqueue
+from npurt.runtime._array_span import ArraySpan, allocate_pinned, pinned_spans_behind
 from npurt.runtime._buffer import Buffer, as_host_array
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._stream import Stream, resolve_stream
@@ -17,10 +18,10 @@ from npurt.runtime._stream import Stream, resolve_stream
 _CHUNK = 16 << 20
 
 
-def copy_into(target: Span, source: Any, stream: Stream | None) -> None:
+def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
     """Serve `copy_from` for every pairing of places."""
     if isinstance(source, Buffer) and (target.device or source._span.device or stream is not None):
-        _copy_queued(target, source._span, resolve_stream("copy_from", stream, (target, source._span)))
+        _copy_queued(target, source._live_span(), resolve_stream("copy_from", stream, (target, source._span)))
         return
     values = as_host_array(source, target.dtype)
     _check_alike("copy_from", target, values)
@@ -31,7 +32,7 @@ def copy_into(target: Span, source: Any, stream: Stream | None) -> None:
         _upload(target, values, resolve_stream("copy_from", stream, (target,)))
 
 
-def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | np.ndarray[Any, Any]) -> None:
+def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: ArraySpan | np.ndarray[Any, Any]) -> None:
     if target.dtype.newbyteorder("=") != source.dtype.newbyteorder("="):
         raise TypeError(
             f"{name} does not convert, and cannot copy {source.dtype} into {target.dtype}; convert with "
@@ -41,7 +42,7 @@ def _check_alike(name: str, target: Span | np.ndarray[Any, Any], source: Span | 
         raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
 
 
-def _copy_queued(target: Span, source: Span, stream_state: StreamState) -> int:
+def _copy_queued(target: ArraySpan, source: ArraySpan, stream_state: StreamState) -> int:
     _check_alike("copy_from", target, source)
     is_same = target.address == source.address
     if target.overlaps(source) and not is_same:
@@ -64,7 +65,7 @@ def _copy_queued(target: Span, source: Span, stream_state: StreamState) -> int:
     return enqueue(stream_state, "copy_from", (source,), (target,), launch)
 
 
-def _upload(target: Span, values: np.ndarray[Any, Any], stream_state: StreamState) -> None:
+def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream_state: StreamState) -> None:
     runtime = stream_state.runtime
     if runtime.services.has_host_access or target.device is None or not target.nbytes:
         step = run_on_host(
@@ -78,7 +79,7 @@ def _upload(target: Span, values: np.ndarray[Any, Any], stream_state: StreamStat
     await_result("copy_from", stream_state, step)
 
 
-def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
+def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
     """Copy to ordinary memory in stream order, and wait for it."""
     stream_state = resolve_stream("numpy", stream, (source,))
     if out is None:
@@ -93,14 +94,14 @@ def download(source: Span, out: Any, stream: Stream | None) -> np.ndarray[Any, A
         stream_state,
         "numpy",
         (source,),
-        exported_spans(result),
+        pinned_spans_behind(result),
         lambda view: partial(np.copyto, result, view(source, False)),
     )
     await_result("numpy", stream_state, step)
     return result
 
 
-def write_now(target: Span, values: np.ndarray[Any, Any]) -> None:
+def write_now(target: ArraySpan, values: np.ndarray[Any, Any]) -> None:
     """Write device memory at once, past every stream. `values` has the target's shape, or is 0-d."""
     if not target.nbytes:
         return
@@ -120,10 +121,10 @@ def write_now(target: Span, values: np.ndarray[Any, Any]) -> None:
         )
 
 
-def read_now(source: Span) -> np.ndarray[Any, Any]:
+def read_now(source: ArraySpan) -> np.ndarray[Any, Any]:
     """Read device memory at once, past every stream."""
     assert source.device is not None
-    source.owner.get()
+    source.allocation.check_live()
     data = np.empty(source.shape, source.dtype)
     source.runtime.driver.copy_now(
         source.device.index, address_of(data), source.address, source.nbytes, CopyKind.DEVICE_TO_HOST

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt.engine import DeviceState, Span, allocate_device, current_runtime, mark_synchronized, wait_until
+from npurt.engine import DeviceState, current_runtime, mark_synchronized, wait_until
 from npurt.memory import DeviceAllocator, summarize_memory
 from npurt.runtime._arguments import (
     ShapeLike,
@@ -24,6 +24,7 @@ from npurt.runtime._arguments import (
     describe,
 )
 from npurt.runtime._array import Array
+from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import as_host_array, convert, wrap
 from npurt.runtime._copy import write_now
 from npurt.runtime._elementwise import queue_elementwise
@@ -190,6 +191,6 @@ class Device:
         return self._enter().runtime.services.device_allocator(self.index)
 
 
-def _initialize(span: Span, values: np.ndarray[Any, Any]) -> None:
+def _initialize(span: ArraySpan, values: np.ndarray[Any, Any]) -> None:
     span.note_host_access("initialization", is_write=True)
     write_now(span, values)

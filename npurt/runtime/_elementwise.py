@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import Elementwise, Label
-from npurt.engine import Span, StreamState, enqueue
+from npurt.engine import StreamState, enqueue
+from npurt.runtime._array_span import ArraySpan
 
 
 def queue_elementwise(
-    stream_state: StreamState, name: str, op: str, out: Span, *inputs: Span, scalar: np.ndarray[Any, Any] | None = None
+    stream_state: StreamState,
+    name: str,
+    op: str,
+    out: ArraySpan,
+    *inputs: ArraySpan,
+    scalar: np.ndarray[Any, Any] | None = None,
 ) -> None:
     a, b, *_ = (*(span.address for span in inputs), 0, 0)
     work = Elementwise(op, out.size, (inputs[0] if inputs else out).dtype, out.address, out.dtype, a, b, scalar)

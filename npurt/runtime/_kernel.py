@@ -10,8 +10,8 @@ from typing import Any, Protocol, overload
 
 import numpy as np
 
-from npurt.engine import Span
 from npurt.runtime._arguments import describe
+from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._stream import Stream, resolve_stream
@@ -95,8 +95,8 @@ def _launch(
     kwargs: dict[str, Any],
     stream: Stream | None,
 ) -> None:
-    reads: list[Span] = []
-    writes: list[Span] = []
+    reads: list[ArraySpan] = []
+    writes: list[ArraySpan] = []
     for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
         if isinstance(value, Buffer):
             (writes if key in written else reads).append(value._span)

@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt.driver import address_of
-from npurt.engine import allocate_pinned, current_runtime
+from npurt.engine import current_runtime
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
+from npurt.runtime._array_span import allocate_pinned
 from npurt.runtime._buffer import Buffer, as_host_array, wrap
 from npurt.runtime._copy import copy_into
 from npurt.runtime._stream import Stream

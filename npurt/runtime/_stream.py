@@ -11,7 +11,6 @@ from npurt.driver import Capability, format_site
 from npurt.engine import (
     DeviceState,
     RecordedEvent,
-    Span,
     StreamState,
     call_site,
     host_query,
@@ -22,6 +21,7 @@ from npurt.engine import (
 )
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
+from npurt.runtime._array_span import ArraySpan
 
 if TYPE_CHECKING:
     from npurt.runtime._device import Device
@@ -196,7 +196,7 @@ def new_stream(stream_state: StreamState, *, is_default: bool = False) -> Stream
 
 
 def resolve_stream(
-    name: str, stream: Stream | None, spans: Iterable[Span], device: DeviceState | None = None
+    name: str, stream: Stream | None, spans: Iterable[ArraySpan], device: DeviceState | None = None
 ) -> StreamState:
     """Return the stream for an operation: `stream`'s or the default one, on the device of all its arrays."""
     stream_state = None
@@ -208,7 +208,7 @@ def resolve_stream(
             _refuse_mixture(name, f"device {device.index}", device, str(stream_state), stream_state.device)
         device = stream_state.device
     for span in spans:
-        if span.runtime.ended is not None:
+        if span.allocation.runtime.ended is not None:
             raise ClosedError(span.runtime.ended)
         if device is None:
             device = span.device

@@ -65,12 +65,11 @@ def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
 
 def _find_leaks(runtime: Runtime) -> list[str]:
     def survivors() -> list[str]:
-        runtime.collect()
-        allocations = filter(None, (reference() for reference in list(runtime.allocations.values())))
+        runtime.allocations.collect()
         return [
             f"a {'pinned ' * (memory.device is None)}array of {format_size(memory.nbytes)} "
             f"allocated at {format_site(memory.site)}"
-            for memory in allocations
+            for memory in runtime.allocations.all()
         ] + [
             f"rank {comm.rank} of the communicator made at {format_site(comm.site)}, which was not closed"
             for comm in list(runtime.communicators)

@@ -19,6 +19,7 @@ from npurt.engine import (
     Observer,
     Operation,
     Span,
+    StreamState,
     Timestamp,
     call_site,
     warn_at,
@@ -42,11 +43,10 @@ class Checker(Observer):
         self._last_collectives: dict[DeviceState, dict[str, Access]] = {}
         self._warned_pairs: set[frozenset[Site]] = set()
 
-    def allocated(self, allocation: Allocation) -> None:
+    def allocated(self, allocation: Allocation, stream: StreamState | None, position: int) -> None:
         start, end = allocation.address, allocation.address + allocation.nbytes
         birth = None
-        if allocation.birth is not None:
-            stream, position = allocation.birth
+        if stream is not None:
             with self._lock:
                 runs = self._remnants.runs(start, end)
             remnants = [(low, high, remnant) for low, high, remnant in runs if remnant and remnant[0].is_open]
@@ -57,7 +57,7 @@ class Checker(Observer):
         with self._lock:
             if allocation.device is None:
                 self._watches.forget(allocation)
-            elif allocation.birth is not None and allocation.history is not None:
+            elif allocation.history is not None:
                 runs = allocation.history.runs(allocation.address, allocation.address + allocation.nbytes)
                 for low, high, (write, reads, _) in runs:
                     last = reads[-1] if reads else write
@@ -91,7 +91,7 @@ class Checker(Observer):
 
     def host_accessed(self, access: HostAccess) -> None:
         label, span, is_write, start, end, touches = access
-        allocation = span.owner.get()
+        allocation = span.allocation
 
         def matters(low: int, high: int) -> bool:
             return (touches is None or touches(low, high)) and _is_unsuppressed(low, high)
@@ -113,7 +113,7 @@ class Checker(Observer):
     def _check(self, operation: Operation, spans: Sequence[Span], is_write: bool) -> None:
         for span in spans:
             if span.nbytes:
-                history: History = span.owner.get().history
+                history: History = span.allocation.history
                 end = span.address + span.nbytes
                 conflict = history.find_conflict(
                     span.address, end, is_write, operation.stream, operation.clock, _is_unsuppressed
@@ -122,7 +122,7 @@ class Checker(Observer):
                     raise _report.race(operation.label, operation.stream, is_write, span, *conflict)
 
     def _check_written(self, operation: Operation, span: Span) -> None:
-        history: History = span.owner.get().history
+        history: History = span.allocation.history
         if span.nbytes and not history.is_external:
             for low, high, (_, _, is_written) in history.runs(span.address, span.address + span.nbytes):
                 if not is_written and _is_unsuppressed(low, high):
@@ -150,18 +150,18 @@ class Checker(Observer):
         access = Access(operation.label, operation.stream, False)
         for span in operation.reads:
             if span.nbytes:
-                allocation, end = span.owner.get(), span.address + span.nbytes
+                allocation, end = span.allocation, span.address + span.nbytes
                 allocation.history.note_read(span.address, end, access)
-                if span.device is None and allocation.has_views() and _is_unsuppressed(span.address, end):
+                if span.allocation.device is None and allocation.has_views() and _is_unsuppressed(span.address, end):
                     self._watch(allocation, span.address, end)
 
     def _note_writes(self, operation: Operation) -> None:
         cell = (Access(operation.label, operation.stream, True), (), True)
         for span in operation.writes:
             if span.nbytes:
-                allocation, end = span.owner.get(), span.address + span.nbytes
+                allocation, end = span.allocation, span.address + span.nbytes
                 allocation.history.assign(span.address, end, cell)
-                if span.device is None:
+                if span.allocation.device is None:
                     self._watches.stop(allocation, span.address, end)
 
     def _watch(self, allocation: Allocation, start: int, end: int) -> None:

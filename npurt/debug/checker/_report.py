@@ -45,7 +45,7 @@ def race(
     place = _place(other.stream, stream)
     lines = [
         f"race on {(stream or other.stream).device.describe()}: nothing orders two accesses to the same memory",
-        f"memory:  {describe_range(span.owner.get(), start, end, span.dtype.itemsize)}",
+        f"memory:  {describe_range(span.allocation, start, end, span.itemsize)}",
     ]
     if isinstance(other, AllocationWrite):
         lines.append(f"earlier: {other.label} on {place} counts as a write there")
@@ -76,7 +76,7 @@ def hidden_write(read: Access, memory: str, view: str) -> RaceError:
 
 
 def unwritten(label: Label, stream: StreamState, span: Span, start: int, end: int) -> str:
-    memory = describe_range(span.owner.get(), start, end, span.dtype.itemsize)
+    memory = describe_range(span.allocation, start, end, span.itemsize)
     return (
         f"{label} on {_place(stream)} of {stream.device.describe()} reads memory that nothing has written: {memory}. "
         "Fresh memory is not zero; use zeros(), or write it first"
