@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
+from npurt.engine import call_site
 from npurt.runtime import (
     Array,
+    ArraySpan,
     Stream,
     allocate_device,
     as_dtype,
@@ -22,23 +24,26 @@ from npurt.runtime import (
 
 __all__ = ["add", "cast", "divide", "fill", "multiply", "subtract"]
 
+_REFUSED_KINDS = {"add": "", "subtract": "b", "multiply": "", "divide": "biu"}
+"""The kinds of dtype, in NumPy's letters, that each operation does not take."""
+
 
 def fill(x: Array, value: complex, *, stream: Stream | None = None) -> Array:
     """Set every element of `x` to `value`, and return `x`."""
     span = span_of("fill", "x", x)
     scalar = as_scalar("fill: value", value, span.dtype)
-    queue_elementwise(resolve_stream("fill", stream, (span,)), "fill", "fill", span, scalar=scalar)
+    queue_elementwise("fill", call_site(), resolve_stream("fill", stream, (span,)), span, (), scalar)
     return x
 
 
 def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
     """Return a new array with the values of `x` converted as NumPy's `astype` does."""
-    span, dtype = span_of("cast", "x", x), as_dtype(dtype)
+    span, dtype, site = span_of("cast", "x", x), as_dtype(dtype), call_site()
     stream_state = resolve_stream("cast", stream, (span,))
     stream_state.device.check_chip("cast", "cast", span.dtype)
     stream_state.device.check_chip("cast", "cast", dtype)
-    result = allocate_device(stream_state.device, span.shape, dtype, stream_state)
-    queue_elementwise(stream_state, "cast", "cast", result, span)
+    result = allocate_device(stream_state.device, span.shape, dtype, stream_state, site)
+    queue_elementwise("cast", site, stream_state, result, (span,))
     return wrap(Array, result)
 
 
@@ -64,27 +69,33 @@ def divide(a: Array, b: Array | complex, *, out: Array | None = None, stream: St
 
 def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: Stream | None) -> Array:
     first = span_of(op, "a", a)
-    if first.dtype.kind in {"divide": "biu", "subtract": "b"}.get(op, ""):
-        raise TypeError(f"{op} does not take {first.dtype}; convert with npurt.ops.cast(x, 'float32') first")
-    others = {}
-    scalar = None
-    if isinstance(b, Array | list | tuple) or getattr(b, "shape", None):
-        others["b"] = span_of(op, "b", b)
+    dtype = first.dtype
+    if dtype.kind in _REFUSED_KINDS[op]:
+        raise TypeError(f"{op} does not take {dtype}; convert with npurt.ops.cast(x, 'float32') first")
+    inputs: tuple[ArraySpan, ...]
+    if isinstance(b, (Array, list, tuple)) or getattr(b, "shape", None):
+        inputs, scalar = (first, _span_like(op, "b", b, first)), None
     else:
-        scalar = as_scalar(f"{op}: b", b, first.dtype)
-    inputs = (first, *others.values())
-    if out is not None:
-        others["out"] = span_of(op, "out", out)
-    for name, span in others.items():
-        if span.dtype != first.dtype:
-            raise TypeError(f"{op}: a is {first.dtype} but {name} is {span.dtype}; convert one with npurt.ops.cast")
-        if span.shape != first.shape:
-            raise ValueError(f"{op}: a has shape {first.shape} but {name} has {span.shape}; nothing is broadcast")
-    stream_state = resolve_stream(op, stream, (first, *others.values()))
-    stream_state.device.check_chip(op, op, first.dtype)
-    if out is None:
-        out = wrap(Array, allocate_device(stream_state.device, first.shape, first.dtype, stream_state))
-    elif any(out._span.overlaps(span) and out._span.address != span.address for span in inputs):
-        raise ValueError(f"{op}: out partly overlaps an input; make it that input exactly, or a separate array")
-    queue_elementwise(stream_state, op, op, out._span, *inputs, scalar=scalar)
-    return out
+        inputs, scalar = (first,), as_scalar(f"{op}: b", b, dtype)
+    result = None if out is None else _span_like(op, "out", out, first)
+    stream_state = resolve_stream(op, stream, inputs if result is None else (*inputs, result))
+    stream_state.device.check_chip(op, op, dtype)
+    site = call_site()
+    if result is None:
+        result = allocate_device(stream_state.device, first.shape, dtype, stream_state, site)
+    else:
+        for span in inputs:
+            if span.allocation is result.allocation and span.address != result.address and span.overlaps(result):
+                raise ValueError(f"{op}: out partly overlaps an input; make it that input exactly, or a separate array")
+    queue_elementwise(op, site, stream_state, result, inputs, scalar)
+    return wrap(Array, result) if out is None else out
+
+
+def _span_like(op: str, name: str, array: object, first: ArraySpan) -> ArraySpan:
+    """Return the span of an argument that must have the shape and dtype of the first."""
+    span = span_of(op, name, array)
+    if span.dtype != first.dtype:
+        raise TypeError(f"{op}: a is {first.dtype} but {name} is {span.dtype}; convert one with npurt.ops.cast")
+    if span.shape != first.shape:
+        raise ValueError(f"{op}: a has shape {first.shape} but {name} has {span.shape}; nothing is broadcast")
+    return span

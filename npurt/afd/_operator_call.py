@@ -18,7 +18,7 @@ from npurt.afd._context import (
 from npurt.afd._operator_context import Area, OperatorContext
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
-from npurt.engine import Allocation, StreamState, enqueue
+from npurt.engine import Allocation, HostCall, Operation, StreamState, call_site, enqueue
 from npurt.errors import ClosedError
 from npurt.runtime import ArraySpan, read_now, span_of
 
@@ -96,12 +96,11 @@ class OperatorCall:
         if self.link is not None:
             self.link.comm._state.check_open()
 
-        def launch(label: Label) -> None:
-            area = Area(self.dimensions, self._side, self.window.borrow(writable=True))
-            context = self.field(0, CONTEXT_BYTES)
-            work = OperatorContext(area, context, self.binding.origin or context, self.workspace, self.link, label)
-            stream_state.handle.call(lambda: run(work), label)
-
-        enqueue(stream_state, self.name, [*reads, *(span.part(0, (0,)) for span in undeclared)], writes, launch)
+        label = Label(self.name, call_site())
+        area = Area(self.dimensions, self._side, self.window.borrow(writable=True))
+        fields = self.field(0, CONTEXT_BYTES)
+        context = OperatorContext(area, fields, self.binding.origin or fields, self.workspace, self.link, label)
+        commands = [HostCall(run, (context,))]
+        enqueue(Operation(self.name, label.site, stream_state, reads, writes, commands, retains=undeclared))
         if self.link is not None:
             self.link.comm._state.note_window_work(stream_state)

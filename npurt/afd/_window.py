@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import Self
 
 from npurt.comm import Communicator
-from npurt.driver import Capability, DriverWindow, Label
-from npurt.engine import call_site, host_wait
+from npurt.driver import Capability, DriverWindow
+from npurt.engine import (
+    CreateWindow,
+    Operation,
+    Resource,
+    Runtime,
+    StreamState,
+    Timestamp,
+    Waitable,
+    call_site,
+    host_wait,
+)
 from npurt.runtime import Array, ArraySpan, NotPicklable, as_int, describe, wrap
 
 
@@ -27,6 +37,25 @@ class WindowState(NamedTuple):
         self.handle.note(self.comm.rank)[0] = 1 + side
 
 
+class _WindowHandle(Resource):
+    """The driver's window, which is closed once its array is freed and the work that uses it is done."""
+
+    def __init__(self, runtime: Runtime, handle: DriverWindow) -> None:
+        super().__init__(runtime)
+        self._handle = handle
+        self._uses: Mapping[StreamState, int] = {}
+
+    def close_after(self, uses: Mapping[StreamState, int]) -> None:
+        self._uses = {stream: position for stream, position in uses.items() if not stream.has_completed(position)}
+        self.close_without_waiting()
+
+    def pending(self) -> Sequence[tuple[Timestamp, Waitable]]:
+        return [(Timestamp(stream, position, {}), stream.handle) for stream, position in self._uses.items()]
+
+    def _release_handle(self) -> None:
+        self._handle.close()
+
+
 class Window(NotPicklable):
     """This rank's `nbytes` of a window. Every rank must make it, and that blocks; sizes may differ.
 
@@ -41,26 +70,16 @@ class Window(NotPicklable):
         nbytes, comm_state = as_int("Window: nbytes", nbytes, 1), comm._state
         runtime = comm_state.runtime
         runtime.require(Capability.WINDOWS, "Window")
-        stream_state, handles = comm_state.own_stream(), []
-
-        def launch(label: Label) -> None:
-            handles.append(comm_state.handle.create_window(stream_state.handle, nbytes, label))
-
-        def release(uses: Mapping[Any, int]) -> None:
-            busy = [user for user, position in uses.items() if not user.has_completed(position)]
-            if busy:
-                runtime.cleanup.start(*(user.drain for user in busy), handles[0].close)
-            else:
-                handles[0].close()
-
-        recorded = comm_state.submit(stream_state, "Window", (), (), launch)
-        owner = runtime.allocations.add(comm_state.device, handles[0].address, nbytes, call_site(), release)
-        allocation = owner.allocation
-        allocation.attachment = WindowState(comm, handles[0], {})
-        allocation.uses[stream_state] = recorded.timestamp.position
-        self._array = wrap(Array, ArraySpan(owner, allocation.address, (nbytes,), np.dtype(np.int8)))
+        site, stream, create = call_site(), comm_state.own_stream(), CreateWindow(comm_state.handle, nbytes)
+        end = comm_state.enqueue(Operation("Window", site, stream, (), (), [create], comm_state.collective_info))
+        handle = create.window
+        release = _WindowHandle(runtime, handle).close_after
+        owner = runtime.allocations.add(comm_state.device, handle.address, nbytes, site, release)
+        owner.allocation.attachment = WindowState(comm, handle, {})
+        owner.allocation.uses[stream] = end.timestamp.position
+        self._array = wrap(Array, ArraySpan(owner, handle.address, (nbytes,), np.dtype(np.int8)))
         self._array._span.note_export()
-        host_wait("Window", *recorded)
+        host_wait("Window", *end)
 
     def __repr__(self) -> str:
         closed = ", closed" * (not self._array._span.allocation.is_live)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from npurt.comm._communicator_state import CommunicatorState
-from npurt.driver import Collective, Elementwise, Label, is_half
-from npurt.engine import RecordedEvent, StreamState, await_result
+from npurt.driver import Collective, Elementwise, is_half
+from npurt.engine import Command, Operation, RunCollective, StreamState, call_site, wait_for_result
 from npurt.runtime import Array, ArraySpan, Stream, allocate_device, as_int, describe, resolve_stream, span_of, wrap
 
 _OPS = ("sum", "prod", "min", "max", "avg")
@@ -25,7 +25,7 @@ def _signature(name: str, size: int | None, dtype: np.dtype[Any], op: str | None
     return ", ".join([f"{name} of {'' if size is None else f'{size} x '}{dtype.name}", *options])
 
 
-class Call:
+class CollectiveCall:
     """One collective call on its way to the driver."""
 
     __slots__ = ("comm", "kind", "name", "op", "root", "stream")
@@ -59,7 +59,8 @@ class Call:
         recv: ArraySpan | None,
         send_counts: Sequence[int] = (),
         recv_counts: Sequence[int] = (),
-    ) -> RecordedEvent:
+    ) -> Operation:
+        """Queue the collective. `size` is as in `Collective`, or `None` where ranks may differ in it."""
         known = send or recv
         dtype = _BYTE if known is None else known.dtype
         work = Collective(
@@ -74,36 +75,32 @@ class Call:
             send_counts,
             recv_counts,
         )
-        reads, writes = (send,) if send else (), (recv,) if recv else ()
-        if self.op == "avg" and send is not None:
-            return self._queue_average(work._replace(op="sum"), send, recv)
-        launch = functools.partial(self.comm.handle.collective, self.stream.handle, work)
-        return self.comm.submit(self.stream, self.name, reads, writes, launch)
-
-    def _queue_average(self, work: Collective, send: ArraySpan, recv: ArraySpan | None) -> RecordedEvent:
-        """Sum, then divide. Half types go through float32, so that they neither overflow nor round twice."""
-        before: list[Elementwise] = []
-        after: list[Elementwise] = []
         writes = [recv] if recv else []
+        commands: list[Command] = [RunCollective(self.comm.handle, work)]
+        if self.op == "avg" and send is not None:
+            commands = self._average(work._replace(op="sum"), send, writes)
+        reads = (send,) if send else ()
+        operation = Operation(self.name, call_site(), self.stream, reads, writes, commands, self.comm.collective_info)
+        self.comm.enqueue(operation)
+        return operation
+
+    def _average(self, work: Collective, send: ArraySpan, writes: list[ArraySpan]) -> list[Command]:
+        """Return the commands that sum and then divide, and add their temporary arrays to `writes`.
+
+        Half types go through float32, so that they neither overflow nor round twice.
+        """
+        before: list[Command] = []
+        after: list[Command] = []
         if is_half(send.dtype) and send.size:
             wide = self.allocate((send.size,), _FLOAT32)._span
             total = wide if work.kind != "reduce_scatter" else self.allocate((work.size,), _FLOAT32)._span
             writes += [wide, total]
             before.append(Elementwise("cast", send.size, send.dtype, wide.address, _FLOAT32, send.address))
             after.append(Elementwise("cast", work.size, _FLOAT32, work.recv, send.dtype, total.address))
-            work = work._replace(dtype=_FLOAT32, send=wide.address, recv=total.address if recv else 0)
+            work = work._replace(dtype=_FLOAT32, send=wide.address, recv=total.address if work.recv else 0)
         ranks = np.array(self.comm.size, work.dtype)
         after.insert(0, Elementwise("divide", work.size, work.dtype, work.recv, work.dtype, work.recv, 0, ranks))
-
-        def launch(label: Label) -> None:
-            stream = self.stream.handle
-            for step in before:
-                stream.elementwise(step, label)
-            self.comm.handle.collective(stream, work, label)
-            for step in after if work.recv else ():
-                stream.elementwise(step, label)
-
-        return self.comm.submit(self.stream, self.name, (send,), writes, launch)
+        return [*before, RunCollective(self.comm.handle, work), *(after if work.recv else ())]
 
 
 def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
@@ -152,7 +149,7 @@ def reduce(
     send, recv = spans[0], spans[-1]
     if recv is not send:
         _check_out(name, send, recv, send.size, 0)
-    call = Call(comm, name, stream, spans, op=_as_op(name, op, send.dtype), root=root)
+    call = CollectiveCall(comm, name, stream, spans, op=_as_op(name, op, send.dtype), root=root)
     call.queue(send.size, send, recv if is_receiver else None)
     return x if out is None else out
 
@@ -160,14 +157,14 @@ def reduce(
 def broadcast(comm: CommunicatorState, x: Array, root: int, stream: Stream | None) -> Array:
     span, root = span_of("broadcast", "x", x), _as_root(comm, "broadcast", root)
     send, recv = (span, None) if comm.rank == root else (None, span)
-    Call(comm, "broadcast", stream, [span], root=root).queue(span.size, send, recv)
+    CollectiveCall(comm, "broadcast", stream, [span], root=root).queue(span.size, send, recv)
     return x
 
 
 def all_gather(comm: CommunicatorState, x: Array, out: Array | None, stream: Stream | None) -> Array:
     spans = _spans("all_gather", x, out)
     send = spans[0]
-    call = Call(comm, "all_gather", stream, spans)
+    call = CollectiveCall(comm, "all_gather", stream, spans)
     if out is None:
         out = call.allocate((comm.size, *send.shape), send.dtype)
     _check_out("all_gather", send, out._span, comm.size * send.size, -comm.rank * send.nbytes)
@@ -180,7 +177,7 @@ def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str
     spans = _spans(name, x, out)
     send = spans[0]
     size = _part_size(name, send, comm.size)
-    call = Call(comm, name, stream, spans, op=_as_op(name, op, send.dtype))
+    call = CollectiveCall(comm, name, stream, spans, op=_as_op(name, op, send.dtype))
     if out is None:
         rows, *rest = send.shape or (1,)
         if rows % comm.size:
@@ -199,7 +196,7 @@ def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stre
     is_root = comm.rank == root
     spans = _spans("gather", x, out if is_root else None)
     send, recv = spans[0], None
-    call = Call(comm, "gather", stream, spans, root=root)
+    call = CollectiveCall(comm, "gather", stream, spans, root=root)
     if is_root:
         out = call.allocate((comm.size, *send.shape), send.dtype) if out is None else out
         recv = out._span
@@ -217,7 +214,7 @@ def scatter(comm: CommunicatorState, x: Array | None, out: Array, root: int, str
             raise TypeError(f"scatter: rank {root} is the root, so its x must be an npurt.Array, not None")
         send = _spans("scatter", x, out)[0]
         _check_out("scatter", send, recv, _part_size("scatter", send, comm.size), None)
-    Call(comm, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
+    CollectiveCall(comm, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
     return out
 
 
@@ -233,7 +230,7 @@ def all_to_all(
     spans = _spans(name, x, out)
     send = spans[0]
     sent = _element_counts(comm, "send_counts", send_counts, "x", send)
-    call = Call(comm, name, stream, spans)
+    call = CollectiveCall(comm, name, stream, spans)
     if out is None:
         if recv_counts is None and send_counts is not None:
             raise ValueError(f"{name}: with send_counts, pass recv_counts too, to say what the other ranks send")
@@ -271,5 +268,4 @@ def _element_counts(
 
 
 def barrier(comm: CommunicatorState, stream: Stream | None) -> None:
-    call = Call(comm, "barrier", stream, ())
-    await_result("barrier", call.stream, call.queue(0, None, None).timestamp.position)
+    wait_for_result("barrier", CollectiveCall(comm, "barrier", stream, ()).queue(0, None, None))

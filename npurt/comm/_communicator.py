@@ -14,7 +14,7 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
-from npurt.engine import await_result, call_site, current_runtime, summarize_error
+from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
 from npurt.runtime import (
     Array,
     Device,
@@ -135,8 +135,7 @@ class Communicator(NotPicklable):
 
     def close(self) -> None:
         """Wait for this rank's operations, and leave even if that raises. Closing twice is harmless."""
-        if self._state.runtime.ended is None:
-            self._state.close()
+        self._state.close("Communicator.close")
 
     def abort(self) -> None:
         """Leave now, from any thread. Unfinished operations raise `AbortedError`, and peers `PeerError`."""
@@ -214,12 +213,12 @@ class Communicator(NotPicklable):
     def isend(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
         """Send on the communicator's own stream, after what `stream` holds so far."""
         item = make_item(self._state, "isend", True, x, peer)
-        return Work(_transfers.queue(self._state, "isend", [item], stream, aside=True))
+        return _transfers.queue_async(self._state, "isend", [item], stream)
 
     def irecv(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:
         """Receive on the communicator's own stream, after what `stream` holds so far."""
         item = make_item(self._state, "irecv", False, x, peer)
-        return Work(_transfers.queue(self._state, "irecv", [item], stream, aside=True))
+        return _transfers.queue_async(self._state, "irecv", [item], stream)
 
     def batch_isend_irecv(
         self,
@@ -231,7 +230,7 @@ class Communicator(NotPicklable):
         """Run a batch of `(array, peer)` transfers as `isend` runs one."""
         comm, name = self._state, "batch_isend_irecv"
         items = make_items(comm, name, True, sends) + make_items(comm, name, False, recvs)
-        return Work(_transfers.queue(comm, name, items, stream, aside=True))
+        return _transfers.queue_async(comm, name, items, stream)
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Make a communicator of the ranks that pass the same `color`, ordered by `key` and then by rank.
@@ -267,8 +266,8 @@ class Communicator(NotPicklable):
             self.device.asarray(values)._span,
             self.device.empty((self.size, values.size), values.dtype)._span,
         )
-        call = _collectives.Call(self._state, "split", stream_state, [send, recv])
-        await_result("split", stream_state, call.queue(send.size, send, recv).timestamp.position)
+        call = _collectives.CollectiveCall(self._state, "split", stream_state, [send, recv])
+        wait_for_result("split", call.queue(send.size, send, recv))
         return read_now(recv)
 
 

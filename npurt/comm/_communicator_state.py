@@ -1,49 +1,52 @@
-"""A communicator's way through the door: it keeps the operations in call order, whatever their streams."""
+"""The engine-side state of one rank of a communicator."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from npurt.driver import Label, Membership, format_site
+from npurt.driver import Label, Membership
 from npurt.engine import (
+    CallOrder,
     CommInfo,
     DeviceState,
+    Operation,
     RecordedEvent,
+    Resource,
     StreamState,
+    Timestamp,
+    Waitable,
     call_site,
     enqueue,
-    mark_synchronized,
-    wait_until,
 )
 from npurt.errors import AbortedError, ClosedError, CommError
-from npurt.runtime import ArraySpan
 
 
-class CommunicatorState:
+class CommunicatorState(Resource):
+    """What an `npurt.Communicator` wraps. Making it joins the other ranks.
+
+    It keeps the communicator's operations in call order, whatever their streams.
+    """
+
     def __init__(self, device: DeviceState, root_info: bytes, member: Membership) -> None:
-        self.runtime = device.runtime
+        super().__init__(device.runtime)
         self.device = device
         self.member = member
         self.rank, self.size, self.timeout = member.rank, member.size, member.timeout
-        self.comm_info = CommInfo(hashlib.sha256(root_info).hexdigest()[:12], member.rank)
+        self.collective_info = CommInfo(hashlib.sha256(root_info).hexdigest()[:12], member.rank)
         self.site, self.creator = call_site(), threading.current_thread()
-        self.is_closed = self.is_dropped = False
-        self._lock = threading.Lock()
-        self._last: RecordedEvent | None = None
-        self._closed_at = ""
-        self._unrecorded: StreamState | None = None
+        self._order = CallOrder()
         self._window_work: dict[StreamState, RecordedEvent] = {}
         self._own_stream: StreamState | None = None
-        self._abortion: CommError | None = None
+        self._abort_error: CommError | None = None
         self.runtime.is_used = True
         self.handle = self.runtime.driver.join(root_info, member, Label("Communicator", self.site))
         self.runtime.communicators.append(self)
 
     def own_stream(self) -> StreamState:
-        """Return the stream of `isend`, `irecv` and npurt's own collectives."""
+        """Return the stream of `isend`, `irecv` and npurt's own collectives, which users never see."""
         self.check_open()
         with self.runtime.lock:
             if self._own_stream is None:
@@ -52,100 +55,52 @@ class CommunicatorState:
             return self._own_stream
 
     def check_open(self) -> None:
+        """Raise unless the communicator takes new operations."""
         self.runtime.enter()
-        error = self._abortion or self.handle.error
-        if self.is_closed and self._abortion is None:
-            raise ClosedError(f"rank {self.rank} closed this communicator{self._closed_at}; make a new one")
-        if error is not None:
-            # Until the program has waited for the last operation, the error is for that wait to raise.
-            # Raising it here would make the place depend on timing.
-            last = self._last
-            if self._abortion or last is None or last.timestamp.position <= last.timestamp.stream.synchronized:
-                raise copy.copy(error)
+        if self._abort_error is not None:
+            raise copy.copy(self._abort_error)
+        if not self.is_open:
+            raise ClosedError(f"rank {self.rank} closed this communicator{self.closed_where}; make a new one")
+        error, last = self.handle.error, self._order.last
+        # Until the program has waited for the last operation, the error is for that wait to raise. Raising it here
+        # would make the place depend on timing.
+        if error is not None and (last is None or last.timestamp.position <= last.timestamp.stream.synchronized):
+            raise copy.copy(error)
 
-    def submit(
-        self,
-        stream_state: StreamState,
-        name: str,
-        reads: Sequence[ArraySpan],
-        writes: Sequence[ArraySpan],
-        launch: Callable[[Label], None],
-        comm_info: CommInfo | None = None,
-    ) -> RecordedEvent:
-        with self._lock:
+    def enqueue(self, operation: Operation) -> RecordedEvent:
+        """Queue an operation behind the communicator's previous one, and return the event at its end."""
+        with self.lock:
             self.check_open()
-            stray = self._unrecorded  # Ctrl-C can come between queueing an operation and recording its end
-            if stray and not stray.is_closed and (self._last is None or stray.follows(*self._last.timestamp[:2])):
-                self._last = stray.record()
-            self._unrecorded = stream_state
-            try:
-                enqueue(stream_state, name, reads, writes, launch, self._last, comm_info or self.comm_info)
-            except Exception:
-                self._unrecorded = None
-                raise
-            self._last, self._unrecorded = stream_state.record(), None
-            return self._last
+            enqueue(operation, self._order)
+            assert self._order.last is not None
+            return self._order.last
 
-    def note_window_work(self, stream_state: StreamState) -> None:
-        """Keep the communicator open for what `stream_state` holds now: work on a window, which takes no turn here."""
-        with self._lock:
-            self._window_work = {
-                other: recorded for other, recorded in self._window_work.items() if not other.is_closed
-            }
-            self._window_work[stream_state] = stream_state.record()
+    def note_window_work(self, stream: StreamState) -> None:
+        """Keep the communicator open for what `stream` holds now. Work on a window is outside the call order."""
+        with self.lock:
+            self._window_work = {other: end for other, end in self._window_work.items() if not other.is_closed}
+            self._window_work[stream] = stream.record()
 
-    def _last_events(self) -> list[RecordedEvent]:
-        return [*filter(None, [self._last]), *self._window_work.copy().values()]
-
-    def is_idle(self) -> bool:
-        return all(timestamp.stream.is_closed or event.query() for timestamp, event in self._last_events())
-
-    def close(self) -> None:
-        """Wait for the operations and release the communicator, even if one of them failed."""
-        if self.is_closed:
-            return
-        self._closed_at = f" at {format_site(call_site())}"
-        events = [] if self._abortion else self._last_events()
-        try:
-            for recorded in events:
-                wait_until("Communicator.close", *recorded, None)
-        except BaseException as error:
-            self.abort(f"raised {type(error).__name__} while it closed the communicator")
-            raise
-        try:
-            mark_synchronized(*(recorded.timestamp for recorded in events))
-        finally:
-            self.release()
-
-    def close_later(self) -> None:
-        """For a communicator that was dropped: nothing more can be queued, and peers should hear that."""
-        self.is_dropped = True
-        if not self.is_closed:
-            self.runtime.cleanup.start(self._drain, self.release)
-
-    def _drain(self) -> None:
-        for timestamp, event in self._last_events():
-            if not timestamp.stream.is_closed:
-                event.synchronize(None, Label("closing a dropped communicator", self.site))
+    def pending(self) -> Sequence[tuple[Timestamp, Waitable]]:
+        if self._abort_error is not None:
+            return []
+        return [*filter(None, [self._order.last]), *self._window_work.copy().values()]
 
     def abort(self, reason: str) -> None:
-        if not self.is_closed and self._abortion is None:
-            self._abortion = AbortedError(f"the communicator was aborted: rank {self.rank} {reason}")
+        """Fail the queued operations without waiting for a peer. In messages, `reason` follows "rank N"."""
+        if not self.is_closed and self._abort_error is None:
+            self._abort_error = AbortedError(f"the communicator was aborted: rank {self.rank} {reason}")
             self.handle.abort(reason)
             if self.handle.error is not None:
-                self.runtime.note_reported(self.handle.error)
+                self.runtime.failures.note_reported(self.handle.error)
 
-    def release(self) -> None:
-        with self.runtime.lock:
-            if self.is_closed:
-                return
-            self.is_closed = True
-            stream_state = self._own_stream
+    def _close_failed(self, error: BaseException) -> None:
+        self.abort(f"raised {type(error).__name__} while it closed the communicator")
+
+    def _release_handle(self) -> None:
         try:
             self.handle.close()
         finally:
             self.runtime.communicators.remove(self)
-            if stream_state is not None and stream_state.completed >= stream_state.position:
-                stream_state.release()
-            elif stream_state is not None:
-                self.runtime.cleanup.start(stream_state.drain, stream_state.release)
+            if self._own_stream is not None:
+                self._own_stream.close_without_waiting()

@@ -10,8 +10,20 @@ from typing import NamedTuple
 from typing_extensions import Self
 
 from npurt.comm._communicator_state import CommunicatorState
-from npurt.driver import CopyKind, Label, Transfer
-from npurt.engine import CommInfo, Operation, RecordedEvent, StreamState, host_query, host_wait, stream_wait
+from npurt.driver import CopyKind, Transfer
+from npurt.engine import (
+    Command,
+    CommInfo,
+    Copy,
+    FailureCursor,
+    Operation,
+    RecordedEvent,
+    RunTransfers,
+    call_site,
+    host_query,
+    host_wait,
+    stream_wait,
+)
 from npurt.errors import ClosedError
 from npurt.runtime import Array, ArraySpan, NotPicklable, Stream, as_int, as_timeout, describe, resolve_stream, span_of
 
@@ -35,41 +47,42 @@ def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterabl
     return items
 
 
-def queue(
-    comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None, *, aside: bool = False
-) -> RecordedEvent:
-    """Queue transfers that do not block each other: on `stream`, or `aside` on the communicator's own."""
+def queue(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> None:
+    """Queue transfers that do not block each other, as one operation on `stream`."""
+    comm.enqueue(_make_operation(comm, name, items, stream))
+
+
+def queue_async(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> Work:
+    """Queue transfers as `queue` does, but on the communicator's own stream, behind what `stream` holds now."""
+    operation = _make_operation(comm, name, items, stream)
+    callers_stream, operation.stream = operation.stream, comm.own_stream()
+    stream_wait(operation.stream, callers_stream.record())
+    end = comm.enqueue(operation)
+    return Work(end, operation.later_failures)
+
+
+def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> Operation:
     reads = [item.span for item in items if item.is_send]
     writes = [item.span for item in items if not item.is_send]
     stream_state = resolve_stream(name, stream, reads + writes, comm.device)
     remote = [item for item in items if item.peer != comm.rank]
-    local = _pair_up(comm, name, items) if len(remote) < len(items) else ()
+    commands: list[Command] = []
+    if len(remote) < len(items):
+        commands += [
+            Copy(target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE)
+            for source, target in _pair_up(comm, name, items)
+            if source.nbytes
+        ]
     if len(items) > 1:
         _check_apart(name, items)
     if remote:
         comm.device.check_chip(name, "send/recv", remote[0].span.dtype)
-    if aside:
-        stream_state = _branch_off(comm, stream_state)
-    transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span in remote]
-
-    def launch(label: Label) -> None:
-        for source, target in local:
-            if source.nbytes:
-                stream_state.handle.copy(
-                    target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE, label
-                )
-        if transfers:
-            comm.handle.transfer(stream_state.handle, transfers, label)
-
-    sends, receives = ([item.peer for item in remote if item.is_send is side] for side in (True, False))
-    comm_info = CommInfo(comm.comm_info.communicator, comm.rank, False, sends, receives)
-    return comm.submit(stream_state, name, reads, writes, launch, comm_info)
-
-
-def _branch_off(comm: CommunicatorState, stream_state: StreamState) -> StreamState:
-    own = comm.own_stream()
-    stream_wait(own, stream_state.record())
-    return own
+        transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span in remote]
+        commands.append(RunTransfers(comm.handle, transfers))
+    sends = [item.peer for item in remote if item.is_send]
+    receives = [item.peer for item in remote if not item.is_send]
+    comm_info = CommInfo(comm.collective_info.communicator, comm.rank, False, sends, receives)
+    return Operation(name, call_site(), stream_state, reads, writes, commands, comm_info)
 
 
 def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[tuple[ArraySpan, ArraySpan]]:
@@ -101,11 +114,11 @@ class _Collected:
     def __init__(self) -> None:
         self.items: list[Item] = []
 
-    def check(self, step: Operation) -> None:
-        for span in step.reads:
+    def check(self, operation: Operation) -> None:
+        for span in operation.reads:
             if any(not item.is_send and item.span.overlaps(span) for item in self.items):
                 raise ValueError(
-                    f"{step.label} reads the target of a batch.recv, which is queued only when its `with` block "
+                    f"{operation.label} reads the target of a batch.recv, which is queued only when its `with` block "
                     "ends; move it after the block"
                 )
 
@@ -148,10 +161,11 @@ class Batch(NotPicklable):
 class Work(NotPicklable):
     """Transfers that run on their communicator's own stream. Dropping it does not cancel them."""
 
-    __slots__ = ("__weakref__", "_recorded")
+    __slots__ = ("__weakref__", "_later_failures", "_recorded")
 
-    def __init__(self, recorded: RecordedEvent) -> None:
+    def __init__(self, recorded: RecordedEvent, later_failures: FailureCursor) -> None:
         self._recorded = recorded
+        self._later_failures = later_failures
 
     def __repr__(self) -> str:
         return f"<npurt.Work on {self._recorded.timestamp.stream}>"
@@ -174,5 +188,4 @@ class Work(NotPicklable):
 
     def _check(self) -> None:
         """Unlike a stream, it stays failed: its data never arrived, whoever has heard of the cause."""
-        stream_state, position, clock = self._recorded.timestamp
-        stream_state.check_not_poisoned(position, clock)
+        self._later_failures.raise_if_behind_failure(self._recorded.timestamp)

@@ -2,8 +2,10 @@
 
 from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._clock import Clock, RecordedEvent, Timestamp
+from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
-from npurt.engine._failure import summarize_error
+from npurt.engine._failure import FailureCursor, summarize_error
 from npurt.engine._lifecycle import (
     after_crash,
     current_runtime,
@@ -12,38 +14,42 @@ from npurt.engine._lifecycle import (
     replace_runtime,
     take_lost_errors,
 )
-from npurt.engine._observer import CommInfo, HostAccess, Observer, Operation
+from npurt.engine._observer import HostAccess, Observer
+from npurt.engine._operation import CommInfo, Operation
+from npurt.engine._resource import Resource
 from npurt.engine._runtime import Participant, Runtime
-from npurt.engine._scheduling import (
-    await_result,
-    enqueue,
-    host_query,
-    host_wait,
-    mark_synchronized,
-    stream_wait,
-    wait_until,
-)
+from npurt.engine._scheduling import CallOrder, enqueue, stream_wait
 from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
-from npurt.engine._stream_state import Clock, RecordedEvent, StreamState, Timestamp
+from npurt.engine._stream_state import StreamState
+from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
 
 __all__ = [
     "Allocation",
+    "CallOrder",
     "Clock",
     "CommInfo",
+    "Command",
+    "Copy",
+    "CreateWindow",
     "DeviceState",
+    "FailureCursor",
     "HostAccess",
+    "HostCall",
     "Observer",
     "Operation",
     "Owner",
     "Participant",
     "RecordedEvent",
+    "Resource",
+    "RunCollective",
+    "RunTransfers",
     "Runtime",
     "Span",
     "StreamState",
     "Timestamp",
+    "Waitable",
     "after_crash",
-    "await_result",
     "call_site",
     "current_runtime",
     "end_runtime",
@@ -57,6 +63,7 @@ __all__ = [
     "stream_wait",
     "summarize_error",
     "take_lost_errors",
+    "wait_for_result",
     "wait_until",
     "warn_at",
 ]

@@ -1,19 +1,27 @@
-"""A failure in queued work, kept until a wait raises it."""
+"""Failures in queued work: each is raised once, and whoever waits for work that it skipped can still find it."""
 
 from __future__ import annotations
 
 import copy
+import threading
 import traceback
-from typing import NamedTuple
+import weakref
+from typing import TYPE_CHECKING, NamedTuple
 
 from npurt.driver import Label, format_site
 from npurt.engine._call_site import raising_site
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
 
+if TYPE_CHECKING:
+    from npurt.engine._clock import Timestamp
+    from npurt.engine._stream_state import StreamState
+
 
 class Failure(NamedTuple):
+    """An exception in queued work. It stays in its stream's `failures` until a wait raises it."""
+
     label: Label
-    stream: str
+    stream: StreamState
     cause: BaseException
 
     def to_error(self) -> NpurtError:
@@ -31,6 +39,64 @@ class Failure(NamedTuple):
             error = KernelError(f"{queued}, raised {summarize_error(cause)}{where}")
             error.__cause__ = cause
         return error
+
+
+class FailureCursor:
+    """A place in the list of raised failures. Whoever holds it can see every failure that was raised afterwards."""
+
+    __slots__ = ("next",)
+
+    def __init__(self) -> None:
+        self.next: tuple[StreamState, int, NpurtError, FailureCursor] | None = None
+        """The next failure's stream, position and error, and the cursor behind it."""
+
+    def raise_if_behind_failure(self, timestamp: Timestamp) -> None:
+        """Raise for an operation that failed or was skipped, even if another wait has raised the cause already.
+
+        The cursor must have been taken before the operation was queued, and the operation must have been waited for.
+        """
+        cursor = self
+        while cursor.next is not None:
+            stream, position, error, cursor = cursor.next
+            if position <= (timestamp.position if stream is timestamp.stream else timestamp.clock.get(stream, 0)):
+                raise copy.copy(error)
+
+
+class FailureLog:
+    """The failures that a runtime has raised, as a linked list of which it holds only the end.
+
+    A driver skips the work behind a failure until that failure is raised. So an operation did not run exactly if it
+    is ordered after a failure that was raised after it was queued. A `Work` holds a cursor and so never forgets,
+    while entries that no cursor leads to are freed.
+    """
+
+    def __init__(self) -> None:
+        self.end = FailureCursor()
+        self._lock = threading.RLock()
+        self._reported: weakref.WeakSet[CommError] = weakref.WeakSet()
+
+    def take(self, failure: Failure) -> NpurtError | None:
+        """Return the error to raise, and let later work run again. Return `None` if another thread was first."""
+        stream = failure.stream
+        with self._lock:
+            if failure not in stream.failures:
+                return None
+            # The order matters to a thread that queues work meanwhile: with the new cursor, its work is sure to run.
+            stream.runtime.driver.resume(failure.label)
+            logged, end = failure.to_error(), FailureCursor()
+            logged.__cause__ = None  # the cause's traceback would keep the failed work's memory
+            self.end.next, self.end = (stream, failure.label.position, logged, end), end
+            self.note_reported(failure.cause)
+            stream.failures.remove(failure)
+        return failure.to_error()
+
+    def note_reported(self, cause: BaseException) -> None:
+        """Note that the program knows of an error. One that ends a communicator can fail many operations."""
+        if isinstance(cause, CommError):
+            self._reported.add(cause)
+
+    def was_reported(self, cause: BaseException) -> bool:
+        return isinstance(cause, CommError) and cause in self._reported
 
 
 def summarize_error(error: BaseException) -> str:

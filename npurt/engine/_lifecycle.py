@@ -15,7 +15,7 @@ from npurt.driver import Label
 from npurt.engine._call_site import call_site
 from npurt.engine._failure import summarize_error
 from npurt.engine._runtime import Runtime
-from npurt.errors import CommError, NpurtError, WaitTimeoutError
+from npurt.errors import NpurtError, WaitTimeoutError
 
 _GRACE = 1.0
 _FORKED = (
@@ -172,9 +172,10 @@ def _take_failures(runtime: Runtime) -> list[NpurtError]:
     lost = []
     for stream in runtime.streams():
         for failure in list(stream.failures):
-            is_known = isinstance(failure.cause, CommError) and failure.cause in runtime.reported
-            if stream.take_failure(failure) and not is_known:
-                lost.append(failure.to_error())
+            was_reported = runtime.failures.was_reported(failure.cause)
+            error = runtime.failures.take(failure)
+            if error is not None and not was_reported:
+                lost.append(error)
     return lost
 
 

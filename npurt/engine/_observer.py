@@ -1,4 +1,4 @@
-"""What the race checker and the trace hear of."""
+"""Observers: how the race checker and the tracer hear of what the engine does."""
 
 from __future__ import annotations
 
@@ -9,44 +9,12 @@ from npurt.driver import Label
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation
+    from npurt.engine._clock import Timestamp
+    from npurt.engine._operation import Operation
     from npurt.engine._span import Span
-    from npurt.engine._stream_state import Clock, StreamState, Timestamp
+    from npurt.engine._stream_state import StreamState
 
 _P = ParamSpec("_P")
-
-
-class CommInfo(NamedTuple):
-    """The communication that a operation does."""
-
-    communicator: str
-    """The same on every rank of one communicator."""
-    rank: int
-    is_collective: bool = True
-    sends: Sequence[int] = ()
-    """The peers sent to, in order."""
-    receives: Sequence[int] = ()
-
-
-class Operation:
-    """One operation on its way through the door."""
-
-    __slots__ = ("clock", "comm_info", "label", "reads", "stream", "writes")
-
-    def __init__(
-        self,
-        label: Label,
-        stream: StreamState,
-        clock: Clock,
-        reads: Sequence[Span],
-        writes: Sequence[Span],
-        comm_info: CommInfo | None,
-    ) -> None:
-        self.label = label
-        self.stream = stream
-        self.clock = clock
-        self.reads = reads
-        self.writes = writes
-        self.comm_info = comm_info
 
 
 class HostAccess(NamedTuple):
@@ -62,10 +30,13 @@ class HostAccess(NamedTuple):
 
 
 class Observer:
-    """Override what is of interest. Calls come from the user's threads, several at a time."""
+    """Hooks that do nothing by default. They are called on the user's threads, several at a time."""
 
-    def queueing(self, operation: Operation) -> None:
-        """The operation is about to be queued, with its stream locked. Raising refuses it."""
+    def check(self, operation: Operation) -> None:
+        """The operation is about to be queued, with its stream locked. Raising refuses it.
+
+        The driver may yet refuse it too, so nothing should be remembered before `queued`.
+        """
 
     def launching(self, operation: Operation) -> None:
         """The operation was accepted, and is the next thing that the driver gets on its stream."""
@@ -83,7 +54,7 @@ class Observer:
         """The host is about to touch memory. Raising refuses it."""
 
     def allocated(self, allocation: Allocation, stream: StreamState | None, position: int) -> None:
-        """Memory was handed out."""
+        """Memory was handed out. If it came from the pool of a stream, it took that `position` there."""
 
     def exported(self, allocation: Allocation) -> None:
         """Outside code got the memory's address or a view of it."""
@@ -106,7 +77,7 @@ class Observers:
             name = hook.__name__
             return tuple(getattr(each, name) for each in observers if getattr(type(each), name) is not hook)
 
-        self.queueing = bound(Observer.queueing)
+        self.check = bound(Observer.check)
         self.launching = bound(Observer.launching)
         self.queued = bound(Observer.queued)
         self.stream_waited = bound(Observer.stream_waited)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,11 +12,12 @@ from npurt.engine._allocation import AllocationTable
 from npurt.engine._cached import locked_cached_property
 from npurt.engine._cleanup import DeferredCleanup
 from npurt.engine._device_state import DeviceState
+from npurt.engine._failure import FailureLog
 from npurt.engine._services import Services
-from npurt.errors import ClosedError, CommError, NpurtError, UnsupportedError
+from npurt.errors import ClosedError, NpurtError, UnsupportedError
 
 if TYPE_CHECKING:
-    from npurt.engine._observer import Operation
+    from npurt.engine._operation import Operation
     from npurt.engine._stream_state import StreamState
 
 
@@ -29,7 +29,7 @@ class Participant(Protocol):
     timeout: float
     site: Site
     creator: threading.Thread
-    is_dropped: bool
+    is_open: bool
 
     def is_idle(self) -> bool: ...
     def abort(self, reason: str) -> None: ...
@@ -51,8 +51,7 @@ class Runtime:
         """The threads that are running a user's kernel, which may not call npurt."""
         self.guards: dict[Callable[[Operation], None], int] = {}
         """Checks that `enqueue` applies to one thread's operations, each with that thread. An open batch has one."""
-        self.reported: weakref.WeakSet[CommError] = weakref.WeakSet()
-        """Failures of communicators that the program knows of. Each can fail many operations."""
+        self.failures = FailureLog()
         self.portability_warnings: set[str] = set()
         """The chip's refusals that have been warned about."""
         self.is_started = False
@@ -90,10 +89,6 @@ class Runtime:
             raise NpurtError("a kernel may not call npurt; pass each array as an argument of its own, and use NumPy")
         if self.allocations.dropped:
             self.allocations.collect()
-
-    def note_reported(self, cause: BaseException) -> None:
-        if isinstance(cause, CommError):
-            self.reported.add(cause)
 
     def require(self, capability: Capability, purpose: str) -> None:
         """Raise `UnsupportedError` unless the driver declares `capability`."""

@@ -1,73 +1,88 @@
-"""The one door for queued work, and the waits on it.
+"""Putting work on streams.
 
-Every copy, kernel, op and collective passes through `enqueue`. That is what keeps its memory alive, ties
-its failure to the user's line, and shows it to the race checker and the trace.
+Every copy, kernel, element-wise operation and collective passes through `enqueue`. That keeps its memory alive, ties
+its failure to the user's line, and shows it to the race checker and the tracer.
 """
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Sequence
 
-from npurt.driver import DriverEvent, DriverStream, Label
+from npurt.driver import Label
 from npurt.engine._call_site import call_site
-from npurt.engine._observer import CommInfo, Operation
-from npurt.engine._span import Span
-from npurt.engine._stream_state import RecordedEvent, StreamState, Timestamp
-from npurt.errors import WaitTimeoutError
+from npurt.engine._clock import RecordedEvent
+from npurt.engine._commands import launch
+from npurt.engine._operation import Operation
+from npurt.engine._stream_state import StreamState
+from npurt.errors import NpurtError
 
 
-def enqueue(
-    stream: StreamState,
-    name: str,
-    reads: Sequence[Span],
-    writes: Sequence[Span],
-    launch: Callable[[Label], None],
-    after: RecordedEvent | None = None,
-    comm_info: CommInfo | None = None,
-) -> int:
-    """Queue one operation, and return its position. `launch` hands it to the driver.
+class CallOrder:
+    """Makes operations run in the order of their calls, whatever their streams, as a communicator's must.
 
-    It runs behind `after`, if that is given. A span that is updated in place belongs in both `reads` and `writes`.
+    Its user must keep two threads from queueing with it at once.
     """
+
+    def __init__(self) -> None:
+        self.last: RecordedEvent | None = None
+        """The end of the latest operation, which the next one waits for."""
+
+
+def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
+    """Queue an operation on its stream. It does not block, unless the driver does.
+
+    With `order`, the operation runs behind `order.last`, and an event recorded at its end becomes the new one.
+    """
+    stream = operation.stream
     runtime = stream.runtime
     runtime.enter()
-    site = call_site()
     observers = runtime.services.observers
-    if after is not None and after.timestamp.stream is stream:
-        after = None
+    previous = None if order is None else order.last
+    if previous is not None and previous.timestamp.stream is stream:
+        previous = None
     with stream.lock:
         stream.check_open()
         position = stream.position + 1
-        label = Label(name, site, position)
-        allocations = [span.allocation for span in (*reads, *writes)] if reads or writes else ()
-        clock = stream.clock if after is None else stream.clock_after(after.timestamp)
+        operation.label = label = Label(operation.name, operation.site, position)
+        operation.clock = clock = stream.clock if previous is None else stream.clock_after(previous.timestamp)
+        operation.later_failures = runtime.failures.end
+        if runtime.guards:
+            _apply_guards(operation)
+        for hook in observers.check:
+            hook(operation)
+        if previous is not None:
+            stream.handle.wait(previous.event, label)
         try:
-            operation = Operation(label, stream, clock, reads, writes, comm_info)
-            for guard, thread in list(runtime.guards.items()):
-                if thread == threading.get_ident():
-                    guard(operation)
-            for hook in observers.queueing:
-                hook(operation)
-            for allocation in allocations:
+            for span in (*operation.reads, *operation.writes, *operation.retains):
+                allocation = span.allocation
                 allocation.uses[stream] = position
-                allocation.check_live()
-            if after is not None:
-                stream.handle.wait(after.event, label)
-                stream.clock = clock
+                if not allocation.is_live:
+                    allocation.check_live()
             for hook in observers.launching:
                 hook(operation)
-            launch(label)
-        finally:
-            stream.position = position  # even after Ctrl-C, whatever has noted this position can be waited for
+            for command in operation.commands:
+                launch(command, stream.handle, label)
+            stream.clock, stream.position = clock, position
+            if order is not None:
+                order.last = stream.record_while_locked()
+        except BaseException as error:
+            stream.position = position  # whatever has noted this position must be able to wait for it
+            if order is not None and not isinstance(error, NpurtError):  # after Ctrl-C, the driver may have the work
+                stream.clock = clock
+                order.last = stream.record_while_locked()
+            raise
         for hook in observers.queued:
             hook(operation)
-    return position
+
+
+def _apply_guards(operation: Operation) -> None:
+    for guard, thread in operation.stream.runtime.guards.copy().items():
+        if thread == threading.get_ident():
+            guard(operation)
 
 
 def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
-    """Hold back the stream's later work until `recorded`."""
+    """Hold back the stream's later work until a recorded event. It does not block the host."""
     stream.runtime.enter()
     source = recorded.timestamp.stream
     if source.device is not stream.device:
@@ -81,62 +96,6 @@ def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
             return
         label = Label("wait", call_site(), stream.position + 1)
         stream.handle.wait(recorded.event, label)
-        stream.clock = stream.clock_after(recorded.timestamp)
-        stream.position = label.position
+        stream.clock, stream.position = stream.clock_after(recorded.timestamp), label.position
         for hook in stream.runtime.services.observers.stream_waited:
             hook(stream, recorded.timestamp, label)
-
-
-def host_wait(
-    name: str, timestamp: Timestamp, handle: DriverStream | DriverEvent, timeout: float | None = None
-) -> None:
-    """Block until `timestamp`, which `handle` stands for, and raise the first failure up to it."""
-    wait_until(name, timestamp, handle, timeout)
-    mark_synchronized(timestamp)
-
-
-def await_result(name: str, stream: StreamState, position: int) -> None:
-    """Wait for the stream, for a call that is about to hand over what the operation at `position` produced."""
-    timestamp = stream.here()
-    host_wait(name, timestamp, stream.handle)
-    stream.check_not_poisoned(position, timestamp.clock)
-
-
-def wait_until(name: str, timestamp: Timestamp, handle: DriverStream | DriverEvent, timeout: float | None) -> None:
-    """Block until `timestamp` without telling the program yet: `mark_synchronized` does that."""
-    timestamp.stream.runtime.enter()
-    if not timestamp.stream.is_closed:
-        label = Label(name, call_site())
-        if not handle.synchronize(timeout, label):
-            raise WaitTimeoutError(
-                f"{label} timed out with work still queued on {timestamp.stream}; the work goes on, and the wait "
-                "can be repeated"
-            )
-
-
-def host_query(timestamp: Timestamp, handle: DriverStream | DriverEvent) -> bool:
-    """Return whether `timestamp` was reached. If so, that counts as a wait."""
-    timestamp.stream.runtime.enter()
-    if not timestamp.stream.is_closed and not handle.query():
-        time.sleep(0)  # a polling loop would otherwise keep the GIL from the stream's thread
-        return False
-    mark_synchronized(timestamp)
-    return True
-
-
-def mark_synchronized(*timestamps: Timestamp) -> None:
-    """Note that the program knows these timestamps to be reached, and raise the first failure before them."""
-    failed = []
-    for timestamp in timestamps:
-        for stream, position in timestamp.covered():
-            if position > stream.synchronized:
-                stream.synchronized = position
-                stream.note_completed(position)
-            if stream.failures:
-                failed += [(stream, failure) for failure in stream.failures if failure.label.position <= position]
-    for stream, failure in failed:
-        if stream.take_failure(failure):
-            raise failure.to_error()
-    for timestamp in timestamps:
-        for hook in timestamp.stream.runtime.services.observers.host_waited:
-            hook(timestamp)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npurt.driver import CopyKind, Label, address_of
-from npurt.engine import StreamState, await_result, enqueue
+from npurt.driver import CopyKind, address_of
+from npurt.engine import Copy, HostCall, Operation, StreamState, call_site, enqueue, wait_for_result
 from npurt.runtime._array_span import ArraySpan, allocate_pinned, pinned_spans_behind
 from npurt.runtime._buffer import Buffer, as_host_array
 from npurt.runtime._host_work import Viewer, run_on_host
@@ -42,41 +40,39 @@ def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: Ar
         raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
 
 
-def _copy_queued(target: ArraySpan, source: ArraySpan, stream_state: StreamState) -> int:
+def _copy_queued(target: ArraySpan, source: ArraySpan, stream: StreamState) -> Operation:
     _check_alike("copy_from", target, source)
     is_same = target.address == source.address
     if target.overlaps(source) and not is_same:
         raise ValueError("copy_from: source and target overlap; copy through a temporary array")
     if target.device is None and source.device is None:  # no device's copy engine does host to host
 
-        def bind(view: Viewer) -> Callable[[], object]:
-            return partial(np.copyto, view(target, True), view(source, False))
+        def make_call(view: Viewer) -> HostCall:
+            return HostCall(np.copyto, (view(target, True), view(source, False)))
 
-        return run_on_host(stream_state, "copy_from", (source,), (target,), bind)
+        return run_on_host("copy_from", stream, (source,), (target,), make_call)
     if target.device and source.device:
         kind = CopyKind.DEVICE_TO_DEVICE
     else:
         kind = CopyKind.HOST_TO_DEVICE if target.device else CopyKind.DEVICE_TO_HOST
-
-    def launch(label: Label) -> None:
-        if target.nbytes and not is_same:
-            stream_state.handle.copy(target.address, source.address, target.nbytes, kind, label)
-
-    return enqueue(stream_state, "copy_from", (source,), (target,), launch)
+    commands = [Copy(target.address, source.address, target.nbytes, kind)] if target.nbytes and not is_same else []
+    operation = Operation("copy_from", call_site(), stream, (source,), (target,), commands)
+    enqueue(operation)
+    return operation
 
 
-def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream_state: StreamState) -> None:
-    runtime = stream_state.runtime
-    if runtime.services.has_host_access or target.device is None or not target.nbytes:
-        step = run_on_host(
-            stream_state, "copy_from", (), (target,), lambda view: partial(np.copyto, view(target, True), values)
+def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState) -> None:
+    services = stream.runtime.services
+    if services.has_host_access or target.device is None or not target.nbytes:
+        operation = run_on_host(
+            "copy_from", stream, (), (target,), lambda view: HostCall(np.copyto, (view(target, True), values))
         )
     else:
         # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
-        stage = allocate_pinned(runtime, runtime.services.staging_allocator, target.shape, target.dtype)
+        stage = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
         stage.borrow(writable=True)[...] = values
-        step = _copy_queued(target, stage, stream_state)
-    await_result("copy_from", stream_state, step)
+        operation = _copy_queued(target, stage, stream)
+    wait_for_result("copy_from", operation)
 
 
 def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
@@ -90,14 +86,11 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
         raise ValueError("numpy: out is read-only; pass a writable array")
     _check_alike("numpy", out, source)
     result: np.ndarray[Any, Any] = out
-    step = run_on_host(
-        stream_state,
-        "numpy",
-        (source,),
-        pinned_spans_behind(result),
-        lambda view: partial(np.copyto, result, view(source, False)),
+    writes = pinned_spans_behind(result)
+    operation = run_on_host(
+        "numpy", stream_state, (source,), writes, lambda view: HostCall(np.copyto, (result, view(source, False)))
     )
-    await_result("numpy", stream_state, step)
+    wait_for_result("numpy", operation)
     return result
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt.engine import DeviceState, current_runtime, mark_synchronized, wait_until
+from npurt.engine import DeviceState, call_site, current_runtime, mark_synchronized, wait_until
 from npurt.memory import DeviceAllocator, summarize_memory
 from npurt.runtime._arguments import (
     ShapeLike,
@@ -87,7 +87,7 @@ class Device:
         """Block until all streams are done, communicators' too, and raise the first failure in them."""
         state, timeout = self._enter(), as_timeout(timeout)
         started = time.monotonic()
-        timestamps = [stream_state.here() for stream_state in state.streams]
+        timestamps = [stream_state.now() for stream_state in state.streams]
         for timestamp in timestamps:
             remaining = None if timeout is None else max(started + timeout - time.monotonic(), 0)
             wait_until("Device.synchronize", timestamp, timestamp.stream.handle, remaining)
@@ -126,7 +126,7 @@ class Device:
         if stream is None:
             _initialize(array._span, scalar)
         else:
-            queue_elementwise(stream._state, "fill", "fill", array._span, scalar=scalar)
+            queue_elementwise("fill", call_site(), stream._state, array._span, (), scalar)
         return array
 
     def asarray(self, host: Any, dtype: DTypeLike | None = None) -> Array:

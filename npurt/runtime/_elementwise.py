@@ -6,24 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import Elementwise, Label
-from npurt.engine import StreamState, enqueue
+from npurt.driver import Elementwise, Site
+from npurt.engine import Operation, StreamState, enqueue
 from npurt.runtime._array_span import ArraySpan
 
 
 def queue_elementwise(
-    stream_state: StreamState,
-    name: str,
     op: str,
+    site: Site,
+    stream: StreamState,
     out: ArraySpan,
-    *inputs: ArraySpan,
+    inputs: tuple[ArraySpan, ...],
     scalar: np.ndarray[Any, Any] | None = None,
 ) -> None:
-    a, b, *_ = (*(span.address for span in inputs), 0, 0)
-    work = Elementwise(op, out.size, (inputs[0] if inputs else out).dtype, out.address, out.dtype, a, b, scalar)
-
-    def launch(label: Label) -> None:
-        if out.size:
-            stream_state.handle.elementwise(work, label)
-
-    enqueue(stream_state, name, inputs, (out,), launch)
+    """Queue `out = op(*inputs)`, for up to two inputs. `scalar` is the value to fill with, or the second operand."""
+    dtype, a = (inputs[0].dtype, inputs[0].address) if inputs else (out.dtype, 0)
+    b = inputs[1].address if len(inputs) > 1 else 0
+    commands = (Elementwise(op, out.size, dtype, out.address, out.dtype, a, b, scalar),) if out.size else ()
+    enqueue(Operation(op, site, stream, inputs, (out,), commands))

@@ -3,76 +3,76 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npurt.driver import CopyKind, Label
-from npurt.engine import StreamState, enqueue
+from npurt.driver import CopyKind
+from npurt.engine import Command, Copy, HostCall, Operation, StreamState, call_site, enqueue
 from npurt.runtime._array_span import ArraySpan, allocate_pinned
 
 Viewer = Callable[[ArraySpan, bool], np.ndarray[Any, Any]]
-"""Gives the view of a span, writable or not. Its contents are valid only while the work runs."""
+"""Returns the view of a span, writable or not. Its contents are valid only while the function runs."""
 
 _ALIGNMENT = 64
 
 
 def run_on_host(
-    stream_state: StreamState,
     name: str,
+    stream: StreamState,
     reads: Sequence[ArraySpan],
     writes: Sequence[ArraySpan],
-    bind: Callable[[Viewer], Callable[[], object]],
-) -> int:
-    """Queue the function that `bind` returns, and return its position. It sees the old contents of `writes` too."""
-    if stream_state.runtime.services.has_host_access:
-        return enqueue(stream_state, name, reads, writes, partial(stream_state.handle.call, bind(ArraySpan.borrow)))
-    return _run_staged(stream_state, name, reads, writes, bind)
+    make_call: Callable[[Viewer], HostCall],
+) -> Operation:
+    """Queue the call that `make_call` builds from views of the spans. It sees the old contents of `writes` too."""
+    if stream.runtime.services.has_host_access:
+        operation = Operation(name, call_site(), stream, reads, writes, (make_call(ArraySpan.borrow),))
+    else:
+        operation = _staged(name, stream, reads, writes, make_call)
+    enqueue(operation)
+    return operation
 
 
-def _run_staged(
-    stream_state: StreamState,
+def _staged(
     name: str,
+    stream: StreamState,
     reads: Sequence[ArraySpan],
     writes: Sequence[ArraySpan],
-    bind: Callable[[Viewer], Callable[[], object]],
-) -> int:
-    """Download the arrays to pinned memory, run the function there, and upload those that it writes."""
-    runtime = stream_state.runtime
+    make_call: Callable[[Viewer], HostCall],
+) -> Operation:
+    """Return an operation that downloads the arrays to pinned memory, makes the call there, and uploads `writes`."""
+    runtime = stream.runtime
     runtime.enter()
-    stages = [
+    for span in (*reads, *writes):
+        span.allocation.check_live()
+    stages = {
         # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
-        (start, allocate_pinned(runtime, runtime.services.staging_allocator, (end - start,), np.dtype(np.uint8)))
+        start: allocate_pinned(runtime, runtime.services.staging_allocator, (end - start,), np.dtype(np.uint8))
         for start, end in _merged([span for span in (*reads, *writes) if span.device and span.nbytes])
-    ]
+    }
 
-    def staged(span: ArraySpan) -> ArraySpan:
-        for start, stage in stages:
+    def on_host(span: ArraySpan) -> ArraySpan:
+        for start, stage in stages.items():
             if span.device and start <= span.address < start + stage.nbytes:
                 return ArraySpan(stage.owner, stage.address + span.address - start, span.shape, span.dtype)
         return span
 
     def view(span: ArraySpan, writable: bool) -> np.ndarray[Any, Any]:
-        # Exported, since a traceback can keep the view for longer than the driver would keep its memory.
-        result = staged(span).export() if span.nbytes else np.empty(span.shape, span.dtype)
+        # It is exported, since a traceback can keep the view for longer than the driver would keep its memory.
+        result = on_host(span).export() if span.nbytes else np.empty(span.shape, span.dtype)
         result.setflags(write=writable)
         return result
 
-    function = bind(view)
-
-    def launch(label: Label) -> None:
-        for start, stage in stages:
-            stage.allocation.uses[stream_state] = label.position
-            stream_state.handle.copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST, label)
-        stream_state.handle.call(function, label)
-        for span in writes:
-            if span.device and span.nbytes:
-                stream_state.handle.copy(
-                    span.address, staged(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE, label
-                )
-
-    return enqueue(stream_state, name, reads, writes, launch)
+    commands: list[Command] = [
+        *(Copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST) for start, stage in stages.items()),
+        make_call(view),
+        *(
+            Copy(span.address, on_host(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE)
+            for span in writes
+            if span.device and span.nbytes
+        ),
+    ]
+    return Operation(name, call_site(), stream, reads, writes, commands, retains=list(stages.values()))
 
 
 def _merged(spans: list[ArraySpan]) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, overload
 
 import numpy as np
 
+from npurt.engine import HostCall
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
@@ -108,7 +109,7 @@ def _launch(
     stream_state = resolve_stream(name, stream, reads + writes)
     running = stream_state.runtime.kernel_threads
 
-    def bind(view: Viewer) -> Callable[[], None]:
+    def make_call(view: Viewer) -> HostCall:
         def convert(key: int | str, value: Any) -> Any:
             if isinstance(value, Buffer):
                 return view(value._span, key in written)
@@ -116,9 +117,9 @@ def _launch(
 
         positional = list(map(convert, range(len(args)), args)) if args else args
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
-        return functools.partial(_run, running, function, positional, keywords)
+        return HostCall(_run, (running, function, positional, keywords))
 
-    run_on_host(stream_state, name, reads, writes, bind)
+    run_on_host(name, stream_state, reads, writes, make_call)
 
 
 def _run(running: set[int], function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:

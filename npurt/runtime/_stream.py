@@ -7,17 +7,14 @@ from typing import TYPE_CHECKING, NoReturn, cast
 
 from typing_extensions import Self
 
-from npurt.driver import Capability, format_site
+from npurt.driver import Capability
 from npurt.engine import (
     DeviceState,
     RecordedEvent,
     StreamState,
-    call_site,
     host_query,
     host_wait,
-    mark_synchronized,
     stream_wait,
-    wait_until,
 )
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
@@ -103,9 +100,8 @@ class Stream(NotPicklable):
         return f"<npurt.Stream {self.name!r} of device {self._state.device.index}{', closed' * self._state.is_closed}>"
 
     def __del__(self) -> None:
-        stream_state = getattr(self, "_state", None)
-        if stream_state is not None and not stream_state.is_closed and not self._is_default:
-            stream_state.runtime.cleanup.start(stream_state.drain, stream_state.release)
+        if hasattr(self, "_state") and not self._is_default:
+            self._state.close_later()
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +109,7 @@ class Stream(NotPicklable):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
-            self._state.closed_by += " by its `with` block, which does not select a stream as `stream=` does"
+            self._state.closed_where += " by its `with` block, which does not select a stream as `stream=` does"
 
     @property
     def device(self) -> Device:
@@ -126,11 +122,11 @@ class Stream(NotPicklable):
     @property
     def native_handle(self) -> int:
         """The driver's own handle (an `aclrtStream` on Ascend), for launching operators of your own."""
-        return self._open_state().handle.native_handle
+        return self._enter().handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
         """Set `event`, or a new one, to the end of what is queued now."""
-        stream_state = self._open_state()
+        stream_state = self._enter()
         if event is None:
             event = Event(timing=timing)
         elif not isinstance(event, Event):
@@ -146,9 +142,9 @@ class Stream(NotPicklable):
 
     def wait(self, event_or_stream: Event | Stream) -> None:
         """Hold back later work here until an event, or all that another stream holds now. Does not block."""
-        stream_state = self._open_state()
+        stream_state = self._enter()
         if isinstance(event_or_stream, Stream):
-            stream_wait(stream_state, event_or_stream._open_state().record())
+            stream_wait(stream_state, event_or_stream._enter().record())
         elif not isinstance(event_or_stream, Event):
             hint = "; for a Work, call work.wait(stream)" * hasattr(event_or_stream, "wait")
             raise TypeError(f"a stream waits for an Event or a Stream, not {describe(event_or_stream)}{hint}")
@@ -157,34 +153,25 @@ class Stream(NotPicklable):
 
     def query(self) -> bool:
         """Return whether all queued work is done. `True` counts as a wait, and raises as one does."""
-        stream_state = self._open_state()
-        return host_query(stream_state.here(), stream_state.handle)
+        stream_state = self._enter()
+        return host_query(stream_state.now(), stream_state.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the work queued so far is done, and raise any failure in it."""
-        stream_state = self._state
-        stream_state.check_open()
-        host_wait("Stream.synchronize", stream_state.here(), stream_state.handle, as_timeout(timeout))
+        self._state.check_not_closed()
+        host_wait("Stream.synchronize", self._state.now(), self._state.handle, as_timeout(timeout))
 
     def close(self) -> None:
         """Wait for queued work and release the stream, even if that raises. Closing twice is harmless."""
-        stream_state = self._state
         if self._is_default:
             raise ValueError(
-                f"{stream_state} is shared by the whole program and cannot be closed, by close() or by `with`"
+                f"{self._state} is shared by the whole program and cannot be closed, by close() or by `with`"
             )
-        if stream_state.is_closed or stream_state.runtime.ended is not None:
-            return
-        timestamp, stream_state.closed_by = stream_state.here(), f" at {format_site(call_site())}"
-        wait_until("Stream.close", timestamp, stream_state.handle, None)
-        try:
-            mark_synchronized(timestamp)
-        finally:
-            stream_state.release()
+        self._state.close("Stream.close")
 
-    def _open_state(self) -> StreamState:
+    def _enter(self) -> StreamState:
         self._state.runtime.enter()
-        self._state.check_open()
+        self._state.check_not_closed()
         return self._state
 
 

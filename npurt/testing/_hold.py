@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
-from npurt.engine import enqueue
+from npurt.engine import HostCall, Operation, call_site, enqueue
 from npurt.runtime import Stream, describe
 
 
@@ -19,10 +18,9 @@ def hold(stream: Stream) -> Iterator[None]:
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")
-    stream_state = stream._state
     gate = threading.Event()
     try:
-        enqueue(stream_state, "hold", (), (), partial(stream_state.handle.call, gate.wait))
+        enqueue(Operation("hold", call_site(), stream._state, (), (), [HostCall(gate.wait)]))
         yield
     finally:
         gate.set()

@@ -73,7 +73,7 @@ def _find_leaks(runtime: Runtime) -> list[str]:
         ] + [
             f"rank {comm.rank} of the communicator made at {format_site(comm.site)}, which was not closed"
             for comm in list(runtime.communicators)
-            if not comm.is_dropped
+            if comm.is_open
         ]
 
     if survivors():

@@ -264,12 +264,12 @@ def test_ctrl_c_right_after_queueing_keeps_the_call_order(npurt_spawn):
         first, second = comm.device.create_stream(), comm.device.create_stream()
         x, y = comm.device.full(1, 1), comm.device.full(1, 10)
 
-        def interrupt():
-            del first._state.record
+        def interrupt(timing):
+            del first._state.handle.record
             raise KeyboardInterrupt
 
         with npurt.testing.hold(first):
-            first._state.record = interrupt
+            first._state.handle.record = interrupt
             with pytest.raises(KeyboardInterrupt):
                 comm.all_reduce(x, stream=first)
             comm.all_reduce(y, stream=second)

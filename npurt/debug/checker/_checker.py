@@ -73,7 +73,7 @@ class Checker(Observer):
                     self._watches.note_view(allocation, call_site())
                     self._watch(allocation, allocation.address, allocation.address + allocation.nbytes)
 
-    def queueing(self, operation: Operation) -> None:
+    def check(self, operation: Operation) -> None:
         if not (operation.reads or operation.writes or operation.comm_info):
             return
         with self._lock:

@@ -1,0 +1,98 @@
+"""The record of one operation, from which lifetimes, checking and tracing all work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from npurt.driver import Elementwise, Label, Site
+from npurt.engine._commands import Command
+
+if TYPE_CHECKING:
+    from npurt.engine._clock import Clock
+    from npurt.engine._failure import FailureCursor
+    from npurt.engine._span import Span
+    from npurt.engine._stream_state import StreamState
+
+
+class CommInfo(NamedTuple):
+    """The communication that an operation does."""
+
+    communicator: str
+    """An identity that is the same on every rank of one communicator."""
+    rank: int
+    is_collective: bool = True
+    sends: Sequence[int] = ()
+    """The peers sent to, in order."""
+    receives: Sequence[int] = ()
+
+
+class Cost(NamedTuple):
+    """What an operation asks of a device."""
+
+    flops: int
+    nbytes: int
+    """The bytes read plus the bytes written."""
+
+
+class Operation:
+    """One call of the user's that queues work. Making it does nothing: `enqueue` runs it, and may do so again.
+
+    Args:
+        name: What messages and traces call it.
+        site: The user's line.
+        stream: The stream that runs it.
+        reads: The memory that it reads.
+        writes: The memory that it writes. A span that is updated in place is in both.
+        commands: What the driver does for it, in order. An operation on empty arrays may have none.
+        comm_info: Its communication, if it has any.
+        retains: Further memory that must outlive it, but whose accesses are not checked for races.
+    """
+
+    __slots__ = (
+        "clock",
+        "comm_info",
+        "commands",
+        "label",
+        "later_failures",
+        "name",
+        "reads",
+        "retains",
+        "site",
+        "stream",
+        "writes",
+    )
+
+    label: Label
+    """Its name and site with its position on the stream. `enqueue` sets it."""
+    clock: Clock
+    """What it runs after on other streams. `enqueue` sets it."""
+    later_failures: FailureCursor
+    """Leads to the failures raised since it was queued, which tell whether it ran. `enqueue` sets it."""
+
+    def __init__(
+        self,
+        name: str,
+        site: Site,
+        stream: StreamState,
+        reads: Sequence[Span],
+        writes: Sequence[Span],
+        commands: Sequence[Command],
+        comm_info: CommInfo | None = None,
+        retains: Sequence[Span] = (),
+    ) -> None:
+        self.name = name
+        self.site = site
+        self.stream = stream
+        self.reads = reads
+        self.writes = writes
+        self.commands = commands
+        self.comm_info = comm_info
+        self.retains = retains
+
+    @property
+    def cost(self) -> Cost:
+        """Its arithmetic and its memory traffic. What a Python kernel computes is unknown, and counts as none."""
+        arithmetic = (work for work in self.commands if isinstance(work, Elementwise))
+        flops = sum(work.size for work in arithmetic if work.op not in ("fill", "cast"))
+        return Cost(flops, sum(span.nbytes for span in (*self.reads, *self.writes)))

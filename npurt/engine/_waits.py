@@ -1,0 +1,75 @@
+"""Host waits: blocking until a timestamp, and what the program learns from it."""
+
+from __future__ import annotations
+
+import time
+
+from npurt.driver import DriverEvent, DriverStream, Label
+from npurt.engine._call_site import call_site
+from npurt.engine._clock import Timestamp
+from npurt.engine._operation import Operation
+from npurt.errors import WaitTimeoutError
+
+Waitable = DriverStream | DriverEvent
+"""The driver's object that stands for a timestamp: an event recorded there, or the stream that ends there."""
+
+
+def host_wait(name: str, timestamp: Timestamp, handle: Waitable, timeout: float | None = None) -> None:
+    """Block until `timestamp`, and raise the first failure up to it. `name` is the user's call, for messages."""
+    wait_until(name, timestamp, handle, timeout)
+    mark_synchronized(timestamp)
+
+
+def wait_for_result(name: str, operation: Operation) -> None:
+    """Wait for a queued operation whose result the call is about to return, and raise unless it ran."""
+    stream = operation.stream
+    host_wait(name, stream.now(), stream.handle)
+    operation.later_failures.raise_if_behind_failure(Timestamp(stream, operation.label.position, operation.clock))
+
+
+def host_query(timestamp: Timestamp, handle: Waitable) -> bool:
+    """Return whether `timestamp` has been reached. If it has, that counts as a host wait, and raises as one does."""
+    timestamp.stream.runtime.enter()
+    if not timestamp.stream.is_closed and not handle.query():
+        time.sleep(0)  # a polling loop would otherwise keep the GIL from the stream's thread
+        return False
+    mark_synchronized(timestamp)
+    return True
+
+
+def wait_until(name: str, timestamp: Timestamp, handle: Waitable, timeout: float | None = None) -> None:
+    """Block until the stream has run up to `timestamp`.
+
+    This raises no queued failure and creates no happens-before edge; call `mark_synchronized` for those. The two are
+    separate so that `Device.synchronize` can wait for every stream before it raises.
+    """
+    stream = timestamp.stream
+    stream.runtime.enter()
+    if not stream.is_closed:
+        label = Label(name, call_site())
+        if not handle.synchronize(timeout, label):
+            raise WaitTimeoutError(
+                f"{label} timed out with work still queued on {stream}; the work goes on, and the wait can be repeated"
+            )
+
+
+def mark_synchronized(*timestamps: Timestamp) -> None:
+    """Note that the program knows these timestamps to be reached, and raise the first failure before them.
+
+    Whatever any thread of the process does from now on is ordered after them.
+    """
+    failures = []
+    for timestamp in timestamps:
+        for stream, position in timestamp.covered():
+            if position > stream.synchronized:
+                stream.synchronized = position
+                stream.note_completed(position)
+            if stream.failures:
+                failures += [failure for failure in stream.failures if failure.label.position <= position]
+    for failure in failures:
+        error = failure.stream.runtime.failures.take(failure)
+        if error is not None:
+            raise error
+    for timestamp in timestamps:
+        for hook in timestamp.stream.runtime.services.observers.host_waited:
+            hook(timestamp)
