@@ -15,8 +15,8 @@ from npurt import config
 from npurt.cli import main
 from npurt.comm._root_info import _make
 from npurt.memory import _options
-from npurt_cpu._roster import Hello, Root
-from npurt_cpu._wire import MAX_MESSAGE, decode, encode
+from npurt_cpu.comm._roster import Hello, Root
+from npurt_cpu.comm._wire import MAX_MESSAGE, decode, encode
 
 fuzz = settings(max_examples=300)
 NUMBERS = st.integers(-(2**63), 2**64 - 1) | st.floats()

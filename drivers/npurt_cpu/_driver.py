@@ -22,17 +22,11 @@ from npurt.driver import (
 )
 from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
-from npurt_cpu._comm import CpuComm
-from npurt_cpu._deadlock import Detector
-from npurt_cpu._direct import DirectComm
-from npurt_cpu._endpoint import Endpoint
-from npurt_cpu._hub import Hub
-from npurt_cpu._join import NEEDS_MPI, Lobby
-from npurt_cpu._memory import Memory
-from npurt_cpu._rendezvous import Rendezvous
-from npurt_cpu._roster import Hello, Root
 from npurt_cpu._stream import CpuStream, Fault
-from npurt_cpu._wire import MAX_RANKS, encode
+from npurt_cpu.comm import MAX_RANKS, CpuComm, Detector, Endpoint, Hello, Root, encode
+from npurt_cpu.memory import Memory
+from npurt_cpu.transport import NEEDS_MPI, Rendezvous
+from npurt_cpu.transport.local import DirectComm, Hub, Lobby
 
 
 class CpuDriver(Driver):
@@ -95,7 +89,7 @@ class CpuDriver(Driver):
             hub = Hub()
         else:
             try:
-                from npurt_cpu._mpi_join import MpiHub
+                from npurt_cpu.transport.mpi import MpiHub
             except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI library
                 return encode(Root("mpi", "", "", b""))  # so that every rank gets the error, on joining
             hub = MpiHub()
@@ -125,8 +119,7 @@ class CpuDriver(Driver):
             mailbox, boards = self._lobby.join(root, hello, self._detector.board(), member.creator)
         else:
             try:
-                from npurt_cpu._mpi import MpiComm
-                from npurt_cpu._mpi_join import join_over_mpi
+                from npurt_cpu.transport.mpi import MpiComm, join_over_mpi
             except (ImportError, RuntimeError) as error:
                 raise CommError(f"rank {member.rank} cannot load MPI ({error}); {NEEDS_MPI}") from error
             kind, mailbox, boards = MpiComm, join_over_mpi(root, hello), []

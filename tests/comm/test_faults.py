@@ -201,7 +201,7 @@ def test_a_killed_rank_is_named_along_a_chain_of_waits(npurt_spawn, tmp_path):
 @pytest.mark.parametrize("operation", ["all_reduce", "reduce_scatter", "recv"])
 def test_a_paused_rank_harms_nobody_and_returns_nothing_wrong(npurt_spawn, operation):
     def program(comm):
-        from npurt_cpu._direct import DirectComm
+        from npurt_cpu.transport.local._direct import DirectComm
 
         side = comm.split(0)
         pids = side.all_gather(comm.device.asarray(os.getpid())).numpy()

@@ -5,7 +5,7 @@ import pytest
 
 from every_operation import reference_sum
 from npurt.driver import bfloat16, widen
-from npurt_cpu._reduce import reduce_into
+from npurt_cpu.comm._reduce import reduce_into
 
 both_halves = pytest.mark.parametrize("name", ["float16", "bfloat16"])
 

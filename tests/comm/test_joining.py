@@ -6,8 +6,8 @@ import pytest
 
 import npurt
 from npurt import Communicator, RootInfo
-from npurt_cpu._roster import Hello, Root
-from npurt_cpu._wire import encode
+from npurt_cpu.comm._roster import Hello, Root
+from npurt_cpu.comm._wire import encode
 from support import DEADLINE, PYTHON, assert_names, error_of, run_cleanly, started
 
 

@@ -12,9 +12,8 @@ import time
 
 from npurt.errors import CommError, CommTimeoutError, PeerError
 from npurt_cpu import _system
-from npurt_cpu._rendezvous import Rendezvous
-from npurt_cpu._roster import Hello, Root, Roster, refusal
-from npurt_cpu._wire import MAX_MESSAGE, MAX_RANKS, encode
+from npurt_cpu.comm import MAX_MESSAGE, MAX_RANKS, Hello, Root, Roster, encode, refusal
+from npurt_cpu.transport import Rendezvous
 
 _STRANGER_SECONDS = 5.0
 _LINGER_SECONDS, _PARTING_SECONDS = 60.0, 1.0

@@ -11,14 +11,11 @@ from typing import BinaryIO
 
 from npurt.errors import CommError, CommTimeoutError, DriverError, PeerError
 from npurt_cpu import _system
-from npurt_cpu._mailbox import Mailbox, QueueMailbox, SocketMailbox, Switchboard
-from npurt_cpu._roster import USED_UP, Hello, Root, raise_if_refused
-from npurt_cpu._wire import MAX_MESSAGE, decode, encode
+from npurt_cpu.comm import MAX_MESSAGE, USED_UP, Hello, Mailbox, Root, decode, encode, raise_if_refused
+from npurt_cpu.transport import NEEDS_MPI
+from npurt_cpu.transport.local._queue_mailbox import QueueMailbox, Switchboard
+from npurt_cpu.transport.local._socket_mailbox import SocketMailbox
 
-NEEDS_MPI = (
-    'across hosts the cpu driver runs on MPI: install it with `pip install ".[mpi]"` in npurt\'s folder, start '
-    "the ranks with mpiexec, and use Communicator.from_env() or NPURT_CPU_TRANSPORT=mpi"
-)
 _SLACK = 2.0
 
 

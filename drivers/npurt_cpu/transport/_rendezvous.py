@@ -5,7 +5,12 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 
-from npurt_cpu._roster import Root
+from npurt_cpu.comm import Root
+
+NEEDS_MPI = (
+    'across hosts the cpu driver runs on MPI: install it with `pip install ".[mpi]"` in npurt\'s folder, start '
+    "the ranks with mpiexec, and use Communicator.from_env() or NPURT_CPU_TRANSPORT=mpi"
+)
 
 
 class Rendezvous(ABC):

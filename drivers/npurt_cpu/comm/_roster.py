@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from npurt import errors
 from npurt.driver import format_ranks
 from npurt.errors import CommError, CommTimeoutError, MismatchError
-from npurt_cpu._wire import decode, encode, has_form
+from npurt_cpu.comm._wire import decode, encode, has_form
 
 USED_UP = (
     "this root info leads nowhere: it has been used up, or the process that created it has ended. Each "

@@ -10,11 +10,9 @@ from collections.abc import Iterator
 from mpi4py import MPI
 
 from npurt.errors import CommError, CommTimeoutError, MismatchError
-from npurt_cpu._join import NEEDS_MPI
-from npurt_cpu._mpi_mailbox import MpiMailbox, naps, send_detached, try_receive
-from npurt_cpu._rendezvous import Rendezvous
-from npurt_cpu._roster import USED_UP, Hello, Root, Roster, raise_if_refused, refusal
-from npurt_cpu._wire import decode, encode
+from npurt_cpu.comm import USED_UP, Hello, Root, Roster, decode, encode, raise_if_refused, refusal
+from npurt_cpu.transport import NEEDS_MPI, Rendezvous
+from npurt_cpu.transport.mpi._mailbox import MpiMailbox, naps, send_detached, try_receive
 
 _SLACK = 2.0
 _used_tokens: set[bytes] = set()

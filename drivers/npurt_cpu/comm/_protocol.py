@@ -14,13 +14,12 @@ import numpy as np
 
 from npurt.driver import Collective, DriverComm, Label, Transfer
 from npurt.errors import AbortedError, CommError
-from npurt_cpu._deadlock import Detector
-from npurt_cpu._ending import Ending
-from npurt_cpu._endpoint import OFFER, RECEIPT, ROUND, Endpoint
-from npurt_cpu._memory import Memory
-from npurt_cpu._mismatch import Header, check_collective, disagreement
-from npurt_cpu._region import Region
 from npurt_cpu._stream import CpuStream, Fault
+from npurt_cpu.comm._deadlock import Detector
+from npurt_cpu.comm._ending import Ending
+from npurt_cpu.comm._endpoint import OFFER, RECEIPT, ROUND, Endpoint
+from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
+from npurt_cpu.memory import Memory, Region
 
 SHARED_COPY_BYTES = 4 << 20
 """From this size on a receiver copies with two threads, so the sender sleeps and leaves it its core."""

@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from mpi4py import MPI
 
-from npurt_cpu._ending import Ending
-from npurt_cpu._mailbox import Mailbox, Message
-from npurt_cpu._region import Region
-from npurt_cpu._wire import decode, encode
+from npurt_cpu.comm import Ending, Mailbox, Message, decode, encode
+from npurt_cpu.memory import Region
 
 CONTROL_TAG, DATA_TAG = 1, 2
 _ENDING = -1

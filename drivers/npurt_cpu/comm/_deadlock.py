@@ -20,9 +20,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from npurt.driver import format_ranks
 from npurt_cpu import _system
-from npurt_cpu._endpoint import Endpoint
 from npurt_cpu._stream import CpuStream, Wait, host_waits
-from npurt_cpu._wire import decode, encode
+from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._wire import decode, encode
 
 _AGES = (1.0, 4.0, 16.0)  # instants to test, in seconds ago; the older ones let news travel round a long ring
 _MEMORY = 30.0

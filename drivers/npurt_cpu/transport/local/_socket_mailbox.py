@@ -1,4 +1,4 @@
-"""How ranks pass small messages: through queues within a process, and through sockets between processes."""
+"""The mailbox between processes of one host."""
 
 from __future__ import annotations
 
@@ -8,107 +8,17 @@ import socket
 import struct
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
-from queue import Empty, SimpleQueue
-from typing import Any
 
 from npurt.errors import DriverError
 from npurt_cpu import _system
-from npurt_cpu._ending import Ending
-from npurt_cpu._region import Region
-from npurt_cpu._wire import MAX_MESSAGE, decode, encode, new_encoder
-
-Message = tuple[Any, ...]
+from npurt_cpu.comm import MAX_MESSAGE, Ending, Mailbox, Message, decode, encode, new_encoder
+from npurt_cpu.memory import Region
 
 _SPIN_SECONDS = 0.001
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(8)
-
-
-class Mailbox(ABC):
-    """One rank's inbox, and its way to every peer's. Messages from one peer arrive in order.
-
-    One thread at a time may post and receive; any thread may call `end` and `survey`.
-    """
-
-    def __init__(self) -> None:
-        self.endings: dict[int, Ending] = {}
-        """Peers known to have left. Whatever they sent before can still be received."""
-        self.bounced: set[int] = set()
-        """Peers that had left before a message reached them."""
-        self.regions: dict[int, Region] = {}
-        """What peers have shared, by identity."""
-
-    @abstractmethod
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
-        """Send without blocking. A peer can reach `regions` by the time it has the message."""
-
-    @abstractmethod
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
-        """Return the next message; or `None` on timeout, and early when something else has changed.
-
-        With `eager` it may poll for a moment before it sleeps, since waking takes longer than most steps.
-        """
-
-    @abstractmethod
-    def end(self, ending: Ending) -> None:
-        """Leave: from now on messages to this rank bounce, and peers can read why."""
-
-    def unsent(self) -> Collection[int]:
-        """Return the peers whose inboxes are too full for what was posted to them."""
-        return ()
-
-    def survey(self) -> dict[int, Ending]:
-        """Return the peers that have left by now, without receiving anything."""
-        return dict(self.endings)
-
-    def close(self) -> None:
-        self.regions = {}
-
-
-class Switchboard:
-    """What the ranks of a communicator share when all are threads of one process."""
-
-    def __init__(self) -> None:
-        self.queues: dict[int, SimpleQueue[Message | None]] = {}
-        self.endings: dict[int, Ending] = {}
-        self.regions: dict[int, Region] = {}
-
-
-class QueueMailbox(Mailbox):
-    def __init__(self, switchboard: Switchboard, rank: int, size: int) -> None:
-        super().__init__()
-        self._switchboard = switchboard  # the lobby holds it only weakly, for ranks that are still joining
-        self._queues = [switchboard.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
-        self._rank = rank
-        self.endings = switchboard.endings
-        self.regions = switchboard.regions
-
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
-        for region in regions:
-            self.regions[region.identity] = region
-        for peer in peers:
-            if peer in self.endings:
-                self.bounced.add(peer)
-            else:
-                self._queues[peer].put(message)
-
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
-        queue = self._queues[self._rank]
-        try:
-            message = queue.get(timeout=timeout)
-            while message is None:  # a wake-up must not hide the messages behind it
-                message = queue.get_nowait()
-        except Empty:
-            return None
-        return message
-
-    def end(self, ending: Ending) -> None:
-        self.endings[self._rank] = ending
-        for queue in self._queues:
-            queue.put(None)
 
 
 class SocketMailbox(Mailbox):

@@ -13,7 +13,7 @@ import numpy as np
 from npurt.config import format_size
 from npurt.driver import VirtualMemory
 from npurt.errors import OutOfMemoryError
-from npurt_cpu._region import Region
+from npurt_cpu.memory._region import Region
 
 
 class Memory(VirtualMemory):

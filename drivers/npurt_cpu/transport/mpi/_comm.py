@@ -16,11 +16,9 @@ from mpi4py import MPI
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
 from npurt.errors import UnsupportedError
-from npurt_cpu._comm import CpuComm
-from npurt_cpu._layout import buffer_sizes, incoming_parts
-from npurt_cpu._mpi_mailbox import DATA_TAG, MpiMailbox, detach, naps
-from npurt_cpu._reduce import Vector, reduce_into
-from npurt_cpu._region import Region
+from npurt_cpu.comm import CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
+from npurt_cpu.memory import Region
+from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, detach, naps
 
 _STAGE_BYTES = 16 << 20
 _NOTHING = np.empty(0, np.uint8)

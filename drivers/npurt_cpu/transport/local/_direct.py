@@ -16,12 +16,9 @@ import numpy as np
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer
 from npurt_cpu import _system
-from npurt_cpu._comm import SHARED_COPY_BYTES, CpuComm
-from npurt_cpu._layout import buffer_sizes, incoming_parts
-from npurt_cpu._reduce import Vector, reduce_into
-from npurt_cpu._region import Region
 from npurt_cpu._stream import CpuStream
-from npurt_cpu._window import CpuWindow
+from npurt_cpu.comm import SHARED_COPY_BYTES, CpuComm, CpuWindow, Vector, buffer_sizes, incoming_parts, reduce_into
+from npurt_cpu.memory import Region
 
 _INLINE_BYTES = 4096
 """Data up to this size rides in the header, which saves the closing exchange."""

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npurt.driver import Label, Membership, format_ranks
 from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockError
-from npurt_cpu._ending import Ending
-from npurt_cpu._mailbox import Mailbox, Message
-from npurt_cpu._region import Region
 from npurt_cpu._stream import CpuStream
+from npurt_cpu.comm._ending import Ending
+from npurt_cpu.comm._mailbox import Mailbox, Message
+from npurt_cpu.memory import Region
 
 if TYPE_CHECKING:
-    from npurt_cpu._deadlock import Detector
+    from npurt_cpu.comm._deadlock import Detector
 
 ROUND, OFFER, RECEIPT = range(3)
 """The kinds of message: a step of a collective, a send that is ready, and word that it was received."""

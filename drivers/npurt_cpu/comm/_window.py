@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 from npurt.driver import DriverWindow, Label
 from npurt_cpu import _system
-from npurt_cpu._endpoint import Endpoint
-from npurt_cpu._memory import Memory
-from npurt_cpu._reduce import Vector
-from npurt_cpu._region import Region
+from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._reduce import Vector
+from npurt_cpu.memory import Memory, Region
 
 _MAX_NAP = 0.02
 """Nobody rings for a stop, and one waiter can take another's ring, so waits also look now and then."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import is_half, widen
-from npurt_cpu._halves import try_sum
+from npurt_cpu.comm._halves import try_sum
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 _CHUNK_BYTES = 256 << 10
