@@ -15,7 +15,7 @@ from npurt import config
 from npurt.cli import main
 from npurt.comm._root_info import _make
 from npurt.memory import _options
-from npurt_cpu.comm._roster import Hello, Root
+from npurt_cpu.comm._membership import JoinRequest, RootPayload
 from npurt_cpu.comm._wire import MAX_MESSAGE, decode, encode
 
 fuzz = settings(max_examples=300)
@@ -33,8 +33,8 @@ def damaged(draw, data):
     return data[:start] + draw(st.binary(max_size=6)) + data[start + draw(st.integers(0, 6)) :]
 
 
-INFO = bytes(_make("cpu", encode(Root("direct", "host", "\0address", b"token"))))
-HELLO = encode(Hello(b"token", 0, 2, 0, 1.0, "device", "process", "site"))
+INFO = bytes(_make("cpu", encode(RootPayload("direct", "host", "\0address", b"token"))))
+HELLO = encode(JoinRequest(b"token", 0, 2, 0, 1.0, "device", "process", "site"))
 
 
 @fuzz
@@ -53,9 +53,9 @@ def test_a_root_info_is_whole_or_refused(data):
 def test_control_messages(data):
     tracemalloc.start()
     try:
-        hello = Hello.parse(data)
-        assert hello is None or Hello.parse(encode(hello))[:4] == hello[:4]
-        for parse in (Root.parse, decode):
+        hello = JoinRequest.parse(data)
+        assert hello is None or JoinRequest.parse(encode(hello))[:4] == hello[:4]
+        for parse in (RootPayload.parse, decode):
             with contextlib.suppress(ValueError):
                 parse(data)
         assert tracemalloc.get_traced_memory()[1] < 32 << 20

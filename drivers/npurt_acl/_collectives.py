@@ -1,4 +1,4 @@
-"""The seam's collectives and transfers as HCCL calls. Whatever is not reduced moves as bytes."""
+"""The driver interface's collectives and transfers as HCCL calls. Whatever is not reduced moves as bytes."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class AclComm(DriverComm):
                 typed = acl.ffi.cast("HcclCommConfig *", config)
                 acl.call("HcclCommInitRootInfoConfig", member.size, info, member.rank, typed, handle)
 
-        self._run_aside(join, label)
+        self._run_interruptibly(join, label)
         self._handle = handle[0]
         device.watchdogs.append(self._watch)
 
@@ -68,7 +68,7 @@ class AclComm(DriverComm):
             return
         name, arguments = call
         self._watch(may_fail=False)
-        stream.note(label)
+        stream.begin_work(label)
         start = stream.record(False)
 
         def queue() -> None:
@@ -80,7 +80,7 @@ class AclComm(DriverComm):
                 with self._device.in_hccl(self._member.timeout):
                     queue()
             else:  # HCCL connects at the first operation that needs a link, and blocks until the peers do
-                self._run_aside(queue, label, stream)
+                self._run_interruptibly(queue, label, stream)
                 self._linked.add(links)
             with self._lock:
                 self._operations.append(_Operation(stream, label, start, stream.record(False), arguments))
@@ -89,7 +89,7 @@ class AclComm(DriverComm):
             self._fail(error if isinstance(error, CommError) else AbortedError(reason))
             raise
 
-    def _run_aside(self, function: Callable[[], None], label: Label, stream: AclStream | None = None) -> None:
+    def _run_interruptibly(self, function: Callable[[], None], label: Label, stream: AclStream | None = None) -> None:
         """Make a call that blocks on peers from another thread, so that Ctrl-C and the timeout end the wait."""
         outcome: Future[None] = Future()
 
@@ -112,7 +112,7 @@ class AclComm(DriverComm):
         except BaseException:
             self._acl.is_in_use = True
             if stream is not None:
-                stream.give_up(f"HCCL is still connecting for {label}, and may queue it at any time")
+                stream.mark_unusable(f"HCCL is still connecting for {label}, and may queue it at any time")
             raise
         outcome.result()
 

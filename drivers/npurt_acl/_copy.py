@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from npurt_acl._stream import AclStream
 
 _ALIGNMENT = 64
-_BOUNCE_BYTES = 4 << 20
+_STAGE_BYTES = 4 << 20
 
 
 def kind_code(acl: Session, kind: CopyKind) -> int:
@@ -37,11 +37,11 @@ def queue_copy(stream: AclStream, target: int, source: int, nbytes: int, kind: C
         elif target != source:
             _operators.queue_byte_copy(stream, target, source, nbytes)
 
-    near, far = ("host", "device") if kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
-    for offset in range(0, nbytes, _BOUNCE_BYTES):
-        size = min(nbytes - offset, _BOUNCE_BYTES)
-        departure = stream.scratch(near, size) if source % _ALIGNMENT else source + offset
-        arrival = stream.scratch(far, size) if target % _ALIGNMENT else target + offset
-        shift(near, departure, source + offset, size)
-        queue_copy(stream, arrival, departure, size, kind, label)
-        shift(far, target + offset, arrival, size)
+    source_side, target_side = ("host", "device") if kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
+    for offset in range(0, nbytes, _STAGE_BYTES):
+        size = min(nbytes - offset, _STAGE_BYTES)
+        aligned_source = stream.scratch(source_side, size) if source % _ALIGNMENT else source + offset
+        aligned_target = stream.scratch(target_side, size) if target % _ALIGNMENT else target + offset
+        shift(source_side, aligned_source, source + offset, size)
+        queue_copy(stream, aligned_target, aligned_source, size, kind, label)
+        shift(target_side, target + offset, aligned_target, size)

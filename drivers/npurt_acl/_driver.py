@@ -57,7 +57,7 @@ class AclDriver(Driver):
         self.capabilities = frozenset(capabilities)
         self._devices: dict[int, AclDevice] = {}
         self._streams: set[AclStream] = set()
-        self._homes: dict[int, int] = {}
+        self._allocation_devices: dict[int, int] = {}
         """By address: the device that was current when the memory was allocated."""
 
     def _device(self, index: int | None) -> AclDevice:
@@ -85,13 +85,13 @@ class AclDriver(Driver):
         return free[0], total[0]
 
     def allocate(self, device: int | None, nbytes: int) -> int:
-        home = self._device(device).index
-        address = _memory.allocate(self._acl, home, nbytes, pinned=device is None)
-        self._homes[address] = home
+        index = self._device(device).index
+        address = _memory.allocate(self._acl, index, nbytes, pinned=device is None)
+        self._allocation_devices[address] = index
         return address
 
     def free(self, device: int | None, address: int) -> None:
-        _memory.free(self._acl, self._homes.pop(address), address, pinned=device is None)
+        _memory.free(self._acl, self._allocation_devices.pop(address), address, pinned=device is None)
 
     def virtual_memory(self, device: int | None) -> _memory.AclVirtualMemory:
         return _memory.AclVirtualMemory(self._acl, self._device(device).index)
@@ -119,5 +119,5 @@ class AclDriver(Driver):
             for device in self._devices.values():
                 device.close()
         finally:
-            self._acl.is_in_use |= bool(self._homes or self._streams)
+            self._acl.is_in_use |= bool(self._allocation_devices or self._streams)
             self._acl.leave()

@@ -17,7 +17,7 @@ class AclEvent(DriverEvent):
         self.stream = stream
         self._timing = timing
         self._aborts = stream.aborts
-        self._is_reliable = stream.trouble is None
+        self._is_reliable = stream.fatal_error is None
         self.handle = handle
 
     def __del__(self) -> None:
@@ -25,7 +25,7 @@ class AclEvent(DriverEvent):
             self.stream.device.dropped_events[self._timing].append(self.handle)
 
     @property
-    def is_void(self) -> bool:
+    def is_abandoned(self) -> bool:
         """Whether nothing is left that could ever complete it."""
         return self._aborts != self.stream.aborts or self.stream.acl.is_gone
 
@@ -33,7 +33,7 @@ class AclEvent(DriverEvent):
         acl, status = self.stream.acl, self.stream.acl.ffi.new("int32_t *")
         with acl.on(self.stream.device.index):
             acl.call("aclrtQueryEventStatus", self.handle, status)
-        return self._is_reliable and (status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE or self.is_void)
+        return self._is_reliable and (status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE or self.is_abandoned)
 
     def query(self) -> bool:
         if not self.is_complete():
@@ -49,7 +49,7 @@ class AclEvent(DriverEvent):
         def attempt(ms: int) -> bool:
             stream.check_usable()
             with acl.on(stream.device.index):
-                return self.is_void or not acl.call(
+                return self.is_abandoned or not acl.call(
                     "aclrtSynchronizeEventWithTimeout", self.handle, ms, tolerate=tolerated
                 )
 

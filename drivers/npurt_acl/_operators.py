@@ -19,7 +19,7 @@ _TENSOR_ALIGNMENT = 32
 _BYTE = np.dtype(np.uint8)
 
 
-class _Launch:
+class _OperatorCall:
     """One operator call. Its descriptors are kept until the task has run."""
 
     def __init__(self, stream: AclStream) -> None:
@@ -27,12 +27,12 @@ class _Launch:
         self._acl = stream.acl
         self._descriptors: list[tuple[str, Any]] = []
 
-    def __enter__(self) -> _Launch:
+    def __enter__(self) -> _OperatorCall:
         return self
 
     def __exit__(self, *_: object) -> None:
         for destructor, descriptor in self._descriptors:
-            self._stream.afterwards(partial(self._acl.call, destructor, descriptor))
+            self._stream.release_later(partial(self._acl.call, destructor, descriptor))
 
     def type_code(self, dtype: np.dtype[Any]) -> int:
         code = getattr(self._acl.c, f"ACL_{_TYPE_NAMES.get(dtype.name, dtype.name.upper())}", None)
@@ -66,8 +66,8 @@ class _Launch:
 
 
 def queue_byte_copy(stream: AclStream, target: int, source: int, nbytes: int) -> None:
-    with _Launch(stream) as launch:
-        launch.run("InplaceCopy", launch.tensor(target, nbytes, _BYTE), launch.tensor(source, nbytes, _BYTE))
+    with _OperatorCall(stream) as call:
+        call.run("InplaceCopy", call.tensor(target, nbytes, _BYTE), call.tensor(source, nbytes, _BYTE))
 
 
 def queue_elementwise(stream: AclStream, work: Elementwise) -> None:
@@ -75,21 +75,19 @@ def queue_elementwise(stream: AclStream, work: Elementwise) -> None:
         nbytes = work.size * work.dtype.itemsize
         work = work._replace(b=stream.scratch("input", nbytes))
         queue_byte_copy(stream, work.b, work.out, nbytes)
-    with _Launch(stream) as launch:
+    with _OperatorCall(stream) as call:
         if work.op == "fill":
             assert work.scalar is not None
             is_missing = work.dtype.kind == "u" and work.dtype != _BYTE  # so fill the same bits as signed
             value = work.scalar.view(f"i{work.dtype.itemsize}") if is_missing else work.scalar
-            launch.run(
-                "InplaceFillScalar", launch.tensor(work.out, work.size, value.dtype), launch.scalar(value.item())
-            )
+            call.run("InplaceFillScalar", call.tensor(work.out, work.size, value.dtype), call.scalar(value.item()))
             return
-        a = launch.tensor(work.a, work.size, work.dtype)
-        out = [] if work.out == work.a else [launch.tensor(work.out, work.size, work.out_dtype)]
+        a = call.tensor(work.a, work.size, work.dtype)
+        out = [] if work.out == work.a else [call.tensor(work.out, work.size, work.out_dtype)]
         if work.op == "cast":
-            launch.run("Cast", a, launch.type_code(work.out_dtype), *out)
+            call.run("Cast", a, call.type_code(work.out_dtype), *out)
             return
-        b = launch.tensor(work.b, work.size, work.dtype) if work.scalar is None else launch.scalar(work.scalar.item())
-        alpha = [launch.scalar(1)] if work.op in ("add", "subtract") else []
+        b = call.tensor(work.b, work.size, work.dtype) if work.scalar is None else call.scalar(work.scalar.item())
+        alpha = [call.scalar(1)] if work.op in ("add", "subtract") else []
         operator = "Inplace" * (not out) + _OPERATORS[work.op] + "s" * (work.scalar is not None)
-        launch.run(operator, a, b, *alpha, *out)
+        call.run(operator, a, b, *alpha, *out)

@@ -20,17 +20,17 @@ _MAX_UNFENCED = 64
 
 
 class AclStream(DriverStream):
-    def __init__(self, device: AclDevice, name: str, on_failure: FailureHandler, siblings: set[AclStream]) -> None:
+    def __init__(self, device: AclDevice, name: str, on_failure: FailureHandler, open_streams: set[AclStream]) -> None:
         self.device = device
         self.acl = acl = device.acl
         self.aborts = 0
-        self.trouble: str | None = None
+        self.fatal_error: str | None = None
         self._latest: Label | None = None
         self._unconfirmed: Label | None = None
         """The first work since ACL last reported this stream free of errors."""
         self._name = name
         self._on_failure = on_failure
-        self._siblings = siblings
+        self._open_streams = open_streams
         self._callbacks: CallbackThread | None = None
         self._awaited: deque[AclEvent] = deque()
         self._scratch: dict[str, tuple[int, int]] = {}
@@ -42,7 +42,7 @@ class AclStream(DriverStream):
         with acl.on(device.index):
             self.handle = acl.get("aclrtCreateStream", "aclrtStream")  # never the NULL stream, which HCCL refuses
         self.native_handle = acl.address(self.handle)
-        siblings.add(self)
+        open_streams.add(self)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -59,36 +59,36 @@ class AclStream(DriverStream):
                 self._users -= 1
                 self._state.notify_all()
 
-    def note(self, label: Label) -> None:
+    def begin_work(self, label: Label) -> None:
         """Precedes all queueing."""
         self.check_usable()
         self._latest = label
         self._unconfirmed = self._unconfirmed or label
 
     def check_usable(self) -> None:
-        if self.trouble is not None:
-            raise AbortedError(f"stream {self._name!r} can no longer be used: {self.trouble}")
+        if self.fatal_error is not None:
+            raise AbortedError(f"stream {self._name!r} can no longer be used: {self.fatal_error}")
         if self._callbacks is not None and self._callbacks.error is not None:
             error, self._callbacks.error = self._callbacks.error, None
             raise error
 
-    def give_up(self, trouble: str) -> None:
+    def mark_unusable(self, fatal_error: str) -> None:
         """From now on nothing here counts as finished, so no memory that it might still touch is reused."""
-        self.trouble = trouble
+        self.fatal_error = fatal_error
 
     def call(self, function: Callable[[], object], label: Label) -> None:
-        self.note(label)
+        self.begin_work(label)
         with self.current():
             self._callbacks = self._callbacks or CallbackThread(self.device, self.handle, self._name, self._on_failure)
             self._callbacks.launch(function, label)
 
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
-        self.note(label)
+        self.begin_work(label)
         with self.current():
             _copy.queue_copy(self, target, source, nbytes, kind, label)
 
     def elementwise(self, work: Elementwise, label: Label) -> None:
-        self.note(label)
+        self.begin_work(label)
         with self.current():
             _operators.queue_elementwise(self, work)
 
@@ -99,11 +99,11 @@ class AclStream(DriverStream):
         return event
 
     def wait(self, event: AclEvent, label: Label) -> None:
-        self.note(label)
+        self.begin_work(label)
         event.stream.check_usable()
         while self._awaited and self._awaited[0].is_complete():
             self._awaited.popleft()
-        if not event.is_void:
+        if not event.is_abandoned:
             with self.current():
                 self.acl.call("aclrtStreamWaitEvent", self.handle, event.handle)
             self._awaited.append(event)
@@ -151,14 +151,14 @@ class AclStream(DriverStream):
 
     def collect_errors(self) -> None:
         """A task's error surfaces only where its own stream is synchronized, so do that for the idle ones."""
-        for stream in list(self._siblings):
-            if stream.device is self.device and stream._unconfirmed is not None and stream.trouble is None:
+        for stream in list(self._open_streams):
+            if stream.device is self.device and stream._unconfirmed is not None and stream.fatal_error is None:
                 with contextlib.suppress(ClosedError), stream.current():
                     if stream._is_idle():
                         stream._wait_once(1)
 
-    def afterwards(self, release: Callable[[], object]) -> None:
-        """Call `release`, with the device current, some time after the work queued so far has run."""
+    def release_later(self, release: Callable[[], object]) -> None:
+        """Call `release`, with the device current, some time after the work queued so target_side has run."""
         self._unfenced.append(release)
         if len(self._unfenced) >= _MAX_UNFENCED:
             self._fence()
@@ -191,9 +191,9 @@ class AclStream(DriverStream):
 
     def abort(self, error: CommError, running: Label | None = None) -> None:
         """Kill all that is queued here and on streams that wait for it, and fail the first task that is lost."""
-        followers = [
+        dependents = [
             stream
-            for stream in list(self._siblings)
+            for stream in list(self._open_streams)
             if any(event.stream is self and not event.is_complete() for event in list(stream._awaited))
         ]
         first = running or self._unconfirmed
@@ -205,19 +205,19 @@ class AclStream(DriverStream):
             with contextlib.suppress(ClosedError), self.current():
                 self.acl.call("aclrtStreamAbort", self.handle)
         except DriverError as refusal:  # chips before A2 cannot abort
-            self.give_up(f"{error}; and {refusal}")
+            self.mark_unusable(f"{error}; and {refusal}")
         else:
             self.aborts += 1
             if self._callbacks is not None:
                 self._callbacks.forget_pending()
-        for stream in followers:
+        for stream in dependents:
             stream.abort(error)
 
     def close(self) -> None:
         with self._state:
             self._is_closed = True
             self._state.wait_for(lambda: not self._users, 1)
-        self._siblings.discard(self)
+        self._open_streams.discard(self)
         self._awaited.clear()
         try:
             self._destroy()
@@ -230,7 +230,7 @@ class AclStream(DriverStream):
     def _destroy(self) -> None:
         acl = self.acl
         with acl.on(self.device.index):
-            is_idle = self.trouble is None and self._is_idle()
+            is_idle = self.fatal_error is None and self._is_idle()
             if self._callbacks is not None:
                 self._callbacks.stop(is_idle=is_idle)
             acl.call("aclrtDestroyStream" if is_idle else "aclrtDestroyStreamForce", self.handle)

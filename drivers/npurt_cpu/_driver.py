@@ -23,10 +23,10 @@ from npurt.driver import (
 from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Fault
-from npurt_cpu.comm import MAX_RANKS, CpuComm, Detector, Endpoint, Hello, Root, encode
+from npurt_cpu.comm import MAX_RANKS, CpuComm, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
 from npurt_cpu.memory import Memory
-from npurt_cpu.transport import NEEDS_MPI, Rendezvous
-from npurt_cpu.transport.local import DirectComm, Hub, Lobby
+from npurt_cpu.transport import NEEDS_MPI, RendezvousServer
+from npurt_cpu.transport.local import DirectComm, LocalRendezvousServer, RendezvousClient
 
 
 class CpuDriver(Driver):
@@ -38,9 +38,9 @@ class CpuDriver(Driver):
         self._physical = settings.visible_devices(settings.cpu_devices)
         self._memories: dict[int | None, Memory] = {}
         self._uncleared: dict[Label, Fault] = {}
-        self._detector = Detector()
-        self._lobby = Lobby()
-        self._rendezvous: set[Rendezvous] = set()
+        self._detector = DeadlockDetector()
+        self._client = RendezvousClient()
+        self._servers: set[RendezvousServer] = set()
 
     def device_count(self) -> int:
         return len(self._physical)
@@ -84,27 +84,27 @@ class CpuDriver(Driver):
             del self._uncleared[label]
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
-        hub: Rendezvous
+        server: RendezvousServer
         if (self.settings.cpu_transport or ("mpi" if spans_hosts else "direct")) == "direct":
-            hub = Hub()
+            server = LocalRendezvousServer()
         else:
             try:
-                from npurt_cpu.transport.mpi import MpiHub
+                from npurt_cpu.transport.mpi import MpiRendezvousServer
             except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI library
-                return encode(Root("mpi", "", "", b""))  # so that every rank gets the error, on joining
-            hub = MpiHub()
-        self._rendezvous -= {other for other in list(self._rendezvous) if other.is_done}
-        self._rendezvous.add(hub)
-        return encode(hub.root)
+                return encode(RootPayload("mpi", "", "", b""))  # so that every rank gets the error, on joining
+            server = MpiRendezvousServer()
+        self._servers -= {other for other in list(self._servers) if other.is_done}
+        self._servers.add(server)
+        return encode(server.root)
 
     def join(self, root_info: bytes, member: Membership, label: Label) -> DriverComm:
-        root = Root.parse(root_info)
+        root = RootPayload.parse(root_info)
         if member.size > MAX_RANKS:
             raise UnsupportedError(f"size is {member.size}, but the cpu driver takes {MAX_RANKS} ranks at most")
         device = f"device {self._physical[member.device]} of host {_system.host_identity()}"
         site = format_site(label.site)[-1000:].encode(errors="backslashreplace").decode()
         buffer_size_mb = member.buffer_size_mb or 0
-        hello = Hello(
+        request = JoinRequest(
             root.token,
             member.rank,
             member.size,
@@ -116,19 +116,19 @@ class CpuDriver(Driver):
         )
         kind: type[CpuComm] = DirectComm
         if root.transport == "direct":
-            mailbox, boards = self._lobby.join(root, hello, self._detector.board(), member.creator)
+            mailbox, graph_files = self._client.join(root, request, self._detector.graph_file(), member.creator)
         else:
             try:
                 from npurt_cpu.transport.mpi import MpiComm, join_over_mpi
             except (ImportError, RuntimeError) as error:
                 raise CommError(f"rank {member.rank} cannot load MPI ({error}); {NEEDS_MPI}") from error
-            kind, mailbox, boards = MpiComm, join_over_mpi(root, hello), []
+            kind, mailbox, graph_files = MpiComm, join_over_mpi(root, request), []
         endpoint = Endpoint(hashlib.sha256(root.token).hexdigest()[:12], member, mailbox, self._detector)
-        self._detector.add(endpoint, boards)
+        self._detector.add(endpoint, graph_files)
         self._detector.note_user(member.device)
         return kind(endpoint, self.virtual_memory(member.device), self._detector)
 
     def close(self) -> None:
-        for hub in list(self._rendezvous):
-            hub.close()
+        for server in list(self._servers):
+            server.close()
         self._detector.close()

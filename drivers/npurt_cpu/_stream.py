@@ -34,7 +34,7 @@ _SHORT_WAIT = 5.0
 
 
 class Fault:
-    """A failure. It spoils the tasks behind it that were queued before it was raised to the program.
+    """A failure. It poisons the tasks behind it that were queued before it was raised to the program.
 
     Deciding by the order of queueing, and not by what has run, makes the outcome the same on every run.
     """
@@ -43,10 +43,10 @@ class Fault:
         self.label = label
         self.kind = type(error)
         self.text = _text_of(error)
-        self.spoils_until = float("inf")
+        self.poisons_until = float("inf")
 
     def clear(self) -> None:
-        self.spoils_until = next(_tickets)
+        self.poisons_until = next(_tickets)
 
 
 def _text_of(error: BaseException) -> str:
@@ -110,10 +110,10 @@ class CpuStream(DriverStream):
         self._memory = memory
         """Tasks hold bare addresses, which must stay mapped even if the runtime ends while one runs."""
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._gates: list[tuple[int, threading.Lock]] = []
+        self._waiters: list[tuple[int, threading.Lock]] = []
         self._faults: list[tuple[int, Fault]] = []
         """Every fault that has reached this stream, with the ticket at which it did."""
-        self._spoiling: list[Fault] = []
+        self._poisoning: list[Fault] = []
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name=f"npurt {name} (device {device})", daemon=True)
         try:
@@ -152,8 +152,8 @@ class CpuStream(DriverStream):
             source.block(event.ticket, None)
             self.waiting = None
             for ticket, inherited in source._faults:
-                if ticket <= event.ticket and self.done < inherited.spoils_until:
-                    self._spoil(self.done + 1, inherited)
+                if ticket <= event.ticket and self.done < inherited.poisons_until:
+                    self._poison(self.done + 1, inherited)
 
         self.submit(follow, label, follow)  # order holds even behind a failure, since memory reuse relies on it
 
@@ -182,14 +182,14 @@ class CpuStream(DriverStream):
             host_waits.pop(thread, None)
 
     def block(self, ticket: int, timeout: float | None) -> bool:
-        gate = threading.Lock()
-        gate.acquire()
-        entry = (ticket, gate)
-        self._gates.append(entry)
+        wakeup = threading.Lock()
+        wakeup.acquire()
+        entry = (ticket, wakeup)
+        self._waiters.append(entry)
         try:
-            return self.done >= ticket or gate.acquire(timeout=-1 if timeout is None else timeout)
+            return self.done >= ticket or wakeup.acquire(timeout=-1 if timeout is None else timeout)
         finally:
-            self._gates.remove(entry)
+            self._waiters.remove(entry)
 
     def _serve(self) -> None:
         while (task := self._tasks.get()) is not None:
@@ -197,10 +197,10 @@ class CpuStream(DriverStream):
             self._run(*task)
             del task  # whatever the work referred to is let go before anyone hears that it is done
             self.done = ticket
-            if self._gates:
-                for wanted, gate in tuple(self._gates):
-                    if wanted <= ticket and gate.locked():
-                        gate.release()
+            if self._waiters:
+                for wanted, wakeup in tuple(self._waiters):
+                    if wanted <= ticket and wakeup.locked():
+                        wakeup.release()
 
     def _run(
         self,
@@ -209,20 +209,20 @@ class CpuStream(DriverStream):
         label: Label,
         if_skipped: Callable[[Fault], object] | None,
     ) -> None:
-        if self._spoiling:
-            self._spoiling = [fault for fault in self._spoiling if ticket < fault.spoils_until]
+        if self._poisoning:
+            self._poisoning = [fault for fault in self._poisoning if ticket < fault.poisons_until]
         try:
-            if self._spoiling:
+            if self._poisoning:
                 if if_skipped is not None:
-                    if_skipped(self._spoiling[0])
+                    if_skipped(self._poisoning[0])
             elif not self._is_closed:
                 function()
         except BaseException as error:
             self._uncleared[label] = fault = Fault(label, error)
-            self._spoil(ticket, fault)
+            self._poison(ticket, fault)
             self._on_failure(label, error)
 
-    def _spoil(self, ticket: int, fault: Fault) -> None:
-        if fault not in self._spoiling:
-            self._spoiling.append(fault)
+    def _poison(self, ticket: int, fault: Fault) -> None:
+        if fault not in self._poisoning:
+            self._poisoning.append(fault)
             self._faults.append((ticket, fault))

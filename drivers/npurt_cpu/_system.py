@@ -26,7 +26,7 @@ _F = TypeVar("_F", socket.socket, BinaryIO)
 _descriptors: weakref.WeakSet[socket.socket | BinaryIO] = weakref.WeakSet()
 
 
-def private(descriptor: _F) -> _F:
+def keep_from_children(descriptor: _F) -> _F:
     """Keep a descriptor from children: while one held it, peers could not see this process die."""
     os.set_inheritable(descriptor.fileno(), False)
     if isinstance(descriptor, socket.socket):
@@ -45,21 +45,21 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 def adopt_file(fd: int) -> BinaryIO:
     file: BinaryIO = open(fd, "r+b", buffering=0)  # noqa: SIM115
-    return private(file)
+    return keep_from_children(file)
 
 
 def adopt_socket(fd: int) -> socket.socket:
-    return private(socket.socket(fileno=fd))
+    return keep_from_children(socket.socket(fileno=fd))
 
 
 def new_socket() -> socket.socket:
     """Return a socket that keeps messages whole, so that none needs framing."""
-    return private(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    return keep_from_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     first, second = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    return private(first), private(second)
+    return keep_from_children(first), keep_from_children(second)
 
 
 def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import npurt
 from npurt import Communicator, RootInfo
-from npurt_cpu.comm._roster import Hello, Root
+from npurt_cpu.comm._membership import JoinRequest, RootPayload
 from npurt_cpu.comm._wire import encode
 from support import DEADLINE, PYTHON, assert_names, error_of, run_cleanly, started
 
@@ -80,10 +80,10 @@ def test_bad_arguments_are_refused_at_once(npurt_runtime, options, text):
 
 def test_stray_connections_disturb_nothing(npurt_runtime):
     info = RootInfo.create()
-    wrong_token = encode(Hello(b"x" * 32, 0, 2, 0, 9.0, "a device", "a process", "a line"))
+    wrong_token = encode(JoinRequest(b"x" * 32, 0, 2, 0, 9.0, "a device", "a process", "a line"))
     strays = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(5)]
     for stray, data in zip(strays, [None, b"\xc1", b"\xdd\xff\xff\xff\xff", b"x" * 100_000, wrong_token], strict=True):
-        stray.connect(Root.parse(info._payload).address)
+        stray.connect(RootPayload.parse(info._payload).address)
         if data:
             socket.send_fds(stray, [data], [stray.fileno()] * 2 * (data is wrong_token))
     assert in_threads(info, member(0), member(1)) == [3, 3]

@@ -1,13 +1,13 @@
 """What a communicator does on every transport."""
 
-from npurt_cpu.comm._deadlock import Detector
-from npurt_cpu.comm._ending import Ending
+from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._layout import buffer_sizes, incoming_parts
 from npurt_cpu.comm._mailbox import Mailbox, Message
+from npurt_cpu.comm._membership import USED_UP, JoinRequest, JoinTable, RootPayload, raise_if_refused, refusal
 from npurt_cpu.comm._protocol import SHARED_COPY_BYTES, CpuComm
 from npurt_cpu.comm._reduce import Vector, reduce_into
-from npurt_cpu.comm._roster import USED_UP, Hello, Root, Roster, raise_if_refused, refusal
 from npurt_cpu.comm._window import CpuWindow
 from npurt_cpu.comm._wire import MAX_MESSAGE, MAX_RANKS, decode, encode, new_encoder
 
@@ -18,14 +18,14 @@ __all__ = [
     "USED_UP",
     "CpuComm",
     "CpuWindow",
-    "Detector",
-    "Ending",
+    "DeadlockDetector",
     "Endpoint",
-    "Hello",
+    "ExitReason",
+    "JoinRequest",
+    "JoinTable",
     "Mailbox",
     "Message",
-    "Root",
-    "Roster",
+    "RootPayload",
     "Vector",
     "buffer_sizes",
     "decode",

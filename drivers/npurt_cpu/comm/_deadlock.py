@@ -1,7 +1,7 @@
 """Finding cycles of waits across streams, hosts, communicators and processes.
 
 Blocked operations do the looking, so there is no monitor thread: every process in a cycle has one. Each
-process writes who waits for whom on a board that its peers read, and copies what it reads there, so news
+process writes who waits for whom on a graph_file that its peers read, and copies what it reads there, so news
 crosses communicators. Every wait carries the interval in which it is known to have held, and only waits
 that all held at one instant form a deadlock. A message in flight or a slow rank therefore never does.
 """
@@ -25,9 +25,9 @@ from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._wire import decode, encode
 
 _AGES = (1.0, 4.0, 16.0)  # instants to test, in seconds ago; the older ones let news travel round a long ring
-_MEMORY = 30.0
-_REFRESH = 0.2
-_MAX_BOARD = 4 << 20
+_RETENTION_SECONDS = 30.0
+_REFRESH_SECONDS = 0.2
+_MAX_GRAPH_BYTES = 4 << 20
 _MAX_LINES = 24
 _HEADER = struct.Struct("<II")
 
@@ -39,18 +39,18 @@ class Node(NamedTuple):
     since: float
     until: float
     needs: tuple[str, ...]
-    any_will_do: bool = False
+    needs_only_one: bool = False
     """True for a host, which can go on as soon as one of its threads can."""
 
 
-class Detector:
+class DeadlockDetector:
     def __init__(self) -> None:
         self.identity = secrets.token_hex(6)
         self.streams: weakref.WeakValueDictionary[int, CpuStream] = weakref.WeakValueDictionary()
         self.users: dict[int, dict[int, threading.Thread]] = {}
         """By device: the threads that have used its communicators."""
         self._lock = threading.Lock()
-        self._board: BinaryIO | None = None
+        self._graph_file: BinaryIO | None = None
         self._endpoints: dict[Endpoint, list[BinaryIO]] = {}
         self._reports: dict[str, Any] = {}
         """By process: when it looked, and its nodes."""
@@ -58,45 +58,45 @@ class Detector:
         """By stream: since when it was blocked, when it was judged, and the cycle in words."""
         self._refreshed = 0.0
 
-    def board(self) -> BinaryIO:
+    def graph_file(self) -> BinaryIO:
         with self._lock:
-            self._board = self._board or _system.anonymous_file()
-            return self._board
+            self._graph_file = self._graph_file or _system.anonymous_file()
+            return self._graph_file
 
     def note_user(self, device: int) -> None:
         users, thread = self.users.setdefault(device, {}), threading.current_thread()
         if users.get(threading.get_ident()) is not thread:
             users[threading.get_ident()] = thread
 
-    def add(self, endpoint: Endpoint, peer_boards: list[BinaryIO]) -> None:
+    def add(self, endpoint: Endpoint, peer_graph_files: list[BinaryIO]) -> None:
         with self._lock:
-            self._endpoints[endpoint] = peer_boards
+            self._endpoints[endpoint] = peer_graph_files
 
     def remove(self, endpoint: Endpoint) -> None:
         with self._lock:
-            for board in self._endpoints.pop(endpoint, ()):
-                board.close()
+            for graph_file in self._endpoints.pop(endpoint, ()):
+                graph_file.close()
             if all(other.member.device != endpoint.member.device for other in self._endpoints):
                 self.users.pop(endpoint.member.device, None)
 
     def close(self) -> None:
         with self._lock:
-            if self._board is not None:
-                self._board.close()
-                self._board = None
+            if self._graph_file is not None:
+                self._graph_file.close()
+                self._graph_file = None
 
-    def examine(self, endpoint: Endpoint, *, refresh: bool) -> str | None:
+    def find_deadlock(self, endpoint: Endpoint, *, refresh: bool) -> str | None:
         """Return the deadlock that the endpoint's stalled operation is part of, in words, if there is one."""
         assert endpoint.stall is not None
         key = self._key(endpoint.operations[0][0])
         with self._lock:
             now = time.monotonic()
-            if refresh or now - self._refreshed >= _REFRESH:
+            if refresh or now - self._refreshed >= _REFRESH_SECONDS:
                 self._refreshed = now
-                self._read_boards(now)
+                self._read_graph_files(now)
                 self._reports[self.identity] = (now, dict(self._local_nodes(now)))
-                self._judge(now)
-                self._write_board()
+                self._find_deadlocks(now)
+                self._write_graph_file()
             since, _, text = self._verdicts.get(key, (None, None, None))
         return str(text) if since == endpoint.stall.since else None
 
@@ -138,7 +138,7 @@ class Detector:
                 needs = tuple(f"{endpoint.identity}/{peer}" for peer in stall.peers)
                 yield stands_for, Node(text, stall.since, stall.checked, needs)
 
-    def _judge(self, now: float) -> None:
+    def _find_deadlocks(self, now: float) -> None:
         nodes = {key: Node(*node) for _, report in self._reports.values() for key, node in report.items()}
         for age in _AGES:
             stuck = find_stuck({key: node for key, node in nodes.items() if node.since <= now - age <= node.until})
@@ -146,22 +146,22 @@ class Detector:
                 if node.text and self._verdicts.get(key, (None,))[0] != node.since:
                     self._verdicts[key] = (node.since, now, _describe(key, stuck))
 
-    def _read_boards(self, now: float) -> None:
-        for board in (board for boards in self._endpoints.values() for board in boards):
-            header = os.pread(board.fileno(), _HEADER.size, 0)
+    def _read_graph_files(self, now: float) -> None:
+        for graph_file in (graph_file for graph_files in self._endpoints.values() for graph_file in graph_files):
+            header = os.pread(graph_file.fileno(), _HEADER.size, 0)
             size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
-            data = os.pread(board.fileno(), min(size, _MAX_BOARD), _HEADER.size)
+            data = os.pread(graph_file.fileno(), min(size, _MAX_GRAPH_BYTES), _HEADER.size)
             if size and zlib.crc32(data) == checksum:  # otherwise it is empty, or being rewritten
                 reports, verdicts = decode(data)
                 for known, news in ((self._reports, reports), (self._verdicts, verdicts)):
                     known.update({key: item for key, item in news.items() if item[0] > known.get(key, (0,))[0]})
-        self._reports = {key: item for key, item in self._reports.items() if now - item[0] < _MEMORY}
-        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item[1] < _MEMORY}
+        self._reports = {key: item for key, item in self._reports.items() if now - item[0] < _RETENTION_SECONDS}
+        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item[1] < _RETENTION_SECONDS}
 
-    def _write_board(self) -> None:
+    def _write_graph_file(self) -> None:
         data = encode((self._reports, self._verdicts))
-        if self._board is not None and len(data) <= _MAX_BOARD:
-            os.pwrite(self._board.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
+        if self._graph_file is not None and len(data) <= _MAX_GRAPH_BYTES:
+            os.pwrite(self._graph_file.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
 
 
 def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
@@ -171,7 +171,7 @@ def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
         movable = [
             key
             for key, node in stuck.items()
-            if not (all if node.any_will_do else any)(need in stuck for need in node.needs)
+            if not (all if node.needs_only_one else any)(need in stuck for need in node.needs)
         ]
         if not movable:
             return stuck

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from npurt_cpu.comm._ending import Ending
+from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.memory import Region
 
 Message = tuple[Any, ...]
@@ -15,13 +15,13 @@ Message = tuple[Any, ...]
 class Mailbox(ABC):
     """One rank's inbox, and its way to every peer's. Messages from one peer arrive in order.
 
-    One thread at a time may post and receive; any thread may call `end` and `survey`.
+    One thread at a time may post and receive; any thread may call `shut_down` and `poll_exits`.
     """
 
     def __init__(self) -> None:
-        self.endings: dict[int, Ending] = {}
+        self.exit_reasons: dict[int, ExitReason] = {}
         """Peers known to have left. Whatever they sent before can still be received."""
-        self.bounced: set[int] = set()
+        self.undeliverable: set[int] = set()
         """Peers that had left before a message reached them."""
         self.regions: dict[int, Region] = {}
         """What peers have shared, by identity."""
@@ -31,23 +31,23 @@ class Mailbox(ABC):
         """Send without blocking. A peer can reach `regions` by the time it has the message."""
 
     @abstractmethod
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
+    def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
         """Return the next message; or `None` on timeout, and early when something else has changed.
 
-        With `eager` it may poll for a moment before it sleeps, since waking takes longer than most steps.
+        With `spin` it may poll for a moment before it sleeps, since waking takes longer than most steps.
         """
 
     @abstractmethod
-    def end(self, ending: Ending) -> None:
+    def shut_down(self, reason: ExitReason) -> None:
         """Leave: from now on messages to this rank bounce, and peers can read why."""
 
     def unsent(self) -> Collection[int]:
         """Return the peers whose inboxes are too full for what was posted to them."""
         return ()
 
-    def survey(self) -> dict[int, Ending]:
+    def poll_exits(self) -> dict[int, ExitReason]:
         """Return the peers that have left by now, without receiving anything."""
-        return dict(self.endings)
+        return dict(self.exit_reasons)
 
     def close(self) -> None:
         self.regions = {}

@@ -15,9 +15,9 @@ import numpy as np
 from npurt.driver import Collective, DriverComm, Label, Transfer
 from npurt.errors import AbortedError, CommError
 from npurt_cpu._stream import CpuStream, Fault
-from npurt_cpu.comm._deadlock import Detector
-from npurt_cpu.comm._ending import Ending
+from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import OFFER, RECEIPT, ROUND, Endpoint
+from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
 from npurt_cpu.memory import Memory, Region
 
@@ -32,7 +32,7 @@ def _contents(size: int, dtype: np.dtype[Any]) -> str:
 
 
 class CpuComm(DriverComm):
-    def __init__(self, endpoint: Endpoint, memory: Memory, detector: Detector) -> None:
+    def __init__(self, endpoint: Endpoint, memory: Memory, detector: DeadlockDetector) -> None:
         self._endpoint = endpoint
         self._memory = memory
         self._detector = detector
@@ -99,7 +99,7 @@ class CpuComm(DriverComm):
         cause = f"{fault.label} raised {fault.kind.__name__}: {fault.text}"
         text = f"rank {self._endpoint.rank} skipped {label}, since {cause}"
         self._endpoint.fail(
-            AbortedError(f"the communicator was aborted: {text}"), Ending.of(fault.kind, fault.text, text)
+            AbortedError(f"the communicator was aborted: {text}"), ExitReason.of(fault.kind, fault.text, text)
         )
         self._finish()
 
@@ -110,7 +110,7 @@ class CpuComm(DriverComm):
         if self._is_closed and not endpoint.operations:
             endpoint.mailbox.close()
 
-    def _agree(
+    def _exchange_headers(
         self,
         signature: str,
         label: Label,
@@ -122,20 +122,22 @@ class CpuComm(DriverComm):
         endpoint = self._endpoint
         own = Header(signature, label.site[0][-_MAX_PATH:], label.site[1], data, *counts)
         endpoint.broadcast(own, regions)
-        rounds, offers = endpoint.mail[ROUND], endpoint.mail[OFFER]
+        rounds, offers = endpoint.received[ROUND], endpoint.received[OFFER]
         while late := [peer for peer in endpoint.peers if not rounds[peer]]:
             for peer in late:
                 if offers[peer]:
                     raise disagreement({endpoint.rank: own, peer: Header(*offers[peer][0])})
             endpoint.wait(late)
-        headers = [own if peer == endpoint.rank else Header(*mail.popleft()) for peer, mail in enumerate(rounds)]
+        headers = [
+            own if peer == endpoint.rank else Header(*received.popleft()) for peer, received in enumerate(rounds)
+        ]
         check_collective(headers)
-        endpoint.settle()
+        endpoint.flush()
         return headers
 
     def _run_transfers(self, transfers: Sequence[Transfer], label: Label) -> None:
         endpoint = self._endpoint
-        rank, mail = endpoint.rank, endpoint.mail
+        rank, received = endpoint.rank, endpoint.received
         file, line = label.site[0][-_MAX_PATH:], label.site[1]
         receipts_due: dict[int, int] = {}
         receives: dict[int, deque[Transfer]] = {}
@@ -156,10 +158,10 @@ class CpuComm(DriverComm):
             else:
                 receives.setdefault(transfer.peer, deque()).append(transfer)
         while True:
-            late = [peer for peer, due in receipts_due.items() if len(mail[RECEIPT][peer]) < due]
+            late = [peer for peer, due in receipts_due.items() if len(received[RECEIPT][peer]) < due]
             for peer, waiting in receives.items():
-                while waiting and mail[OFFER][peer]:
-                    transfer, offer = waiting.popleft(), Header(*mail[OFFER][peer].popleft())
+                while waiting and received[OFFER][peer]:
+                    transfer, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
                     if not offer.signature.endswith(f" of {_contents(transfer.size, transfer.dtype)}"):
                         raise disagreement({rank: describe(transfer), peer: offer})
                     self._fetch(transfer, offer.data)
@@ -169,10 +171,10 @@ class CpuComm(DriverComm):
             if not late:
                 break
             for peer in late:
-                if mail[ROUND][peer]:
+                if received[ROUND][peer]:
                     own = next(transfer for transfer in transfers if transfer.peer == peer)
-                    raise disagreement({rank: describe(own), peer: Header(*mail[ROUND][peer][0])})
-            endpoint.wait(late, eager=not lends_core)
+                    raise disagreement({rank: describe(own), peer: Header(*received[ROUND][peer][0])})
+            endpoint.wait(late, spin=not lends_core)
         for peer in receipts_due:
-            mail[RECEIPT][peer].clear()
-        endpoint.settle()
+            received[RECEIPT][peer].clear()
+        endpoint.flush()

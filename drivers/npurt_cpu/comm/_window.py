@@ -1,4 +1,4 @@
-"""Windows: memory that peers write into, with a bell to wake whoever waits on it."""
+"""Windows: memory that peers write into, with a doorbell to wake whoever waits on it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._reduce import Vector
 from npurt_cpu.memory import Memory, Region
 
-_MAX_NAP = 0.02
+_MAX_POLL_SECONDS = 0.02
 """Nobody rings for a stop, and one waiter can take another's ring, so waits also look now and then."""
-_FAREWELL = 2.0
+_CLOSED_PEER_GRACE_SECONDS = 2.0
 """How long a wait outlasts peers that left in good order, since the host may be about to stop it."""
 
 _open: set[CpuWindow] = set()
@@ -26,12 +26,12 @@ class CpuWindow(DriverWindow):
     def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int) -> None:
         self._endpoint = endpoint
         self._memory = memory
-        self._ear, bell = _system.socket_pair()
+        self._doorbell_receiver, doorbell = _system.socket_pair()
         try:
-            self.region = memory.open_window(nbytes, bell)
+            self.region = memory.open_window(nbytes, doorbell)
         except BaseException:
-            self._ear.close()
-            bell.close()
+            self._doorbell_receiver.close()
+            doorbell.close()
             raise
         _open.add(self)
         self.address = self.region.start
@@ -51,12 +51,12 @@ class CpuWindow(DriverWindow):
 
     def signal(self, rank: int) -> None:
         # A socket call is a memory barrier, which a plain store to a flag is not on ARM.
-        bell = self._ranks[rank][0].bell
-        assert bell is not None
+        doorbell = self._ranks[rank][0].doorbell
+        assert doorbell is not None
         try:
-            _system.send(bell, b"!")
+            _system.send(doorbell, b"!")
         except BlockingIOError:  # it has rung enough, but a call that fails may be no barrier
-            self._listen()
+            self._drain_doorbell()
             self.signal(self._endpoint.rank)
         except ConnectionError:  # nobody listens any more
             pass
@@ -64,37 +64,37 @@ class CpuWindow(DriverWindow):
     def wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
         endpoint = self._endpoint
         poller = select.poll()
-        poller.register(self._ear, select.POLLIN)
-        since, deserted, nap = time.monotonic(), None, 0.001
+        poller.register(self._doorbell_receiver, select.POLLIN)
+        since, absent_since, interval = time.monotonic(), None, 0.001
         while not ready():
-            if poller.poll(nap * 1000):
-                self._listen()
-                if time.monotonic() - since < _MAX_NAP:
+            if poller.poll(interval * 1000):
+                self._drain_doorbell()
+                if time.monotonic() - since < _MAX_POLL_SECONDS:
                     continue
-            nap = min(nap * 2, _MAX_NAP)
-            endings, now = endpoint.mailbox.survey(), time.monotonic()
+            interval = min(interval * 2, _MAX_POLL_SECONDS)
+            exit_reasons, now = endpoint.mailbox.poll_exits(), time.monotonic()
             if ready():
                 break
             if endpoint.error is not None:
                 raise endpoint.error
-            for ending in endings.values():
-                if ending.kind != "closed":
-                    raise endpoint.fail_because(ending, label)
-            if endings and (absent := missed(set(endings))):
-                deserted = deserted or now
-                if now - deserted > _FAREWELL:
-                    raise endpoint.fail_because(endings[min(absent)], label)
+            for reason in exit_reasons.values():
+                if reason.kind != "closed":
+                    raise endpoint.fail_because(reason, label)
+            if exit_reasons and (absent := missed(set(exit_reasons))):
+                absent_since = absent_since or now
+                if now - absent_since > _CLOSED_PEER_GRACE_SECONDS:
+                    raise endpoint.fail_because(exit_reasons[min(absent)], label)
             if now - since > endpoint.member.timeout:
                 raise endpoint.time_out(label, "its peers' flags")
-        self._listen()  # the barrier between seeing a flag and reading its data
+        self._drain_doorbell()  # the barrier between seeing a flag and reading its data
 
-    def _listen(self) -> None:
+    def _drain_doorbell(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while self._ear.recv(1):
+            while self._doorbell_receiver.recv(1):
                 pass
 
     def close(self) -> None:
         _open.discard(self)
-        self._ear.close()
+        self._doorbell_receiver.close()
         self._memory.close_window(self.region)
         self._ranks = ()

@@ -93,11 +93,11 @@ class Memory(VirtualMemory):
         with self._lock:
             self._spare_ranges.append(self.locate(address))
 
-    def open_window(self, nbytes: int, bell: socket.socket) -> Region:
+    def open_window(self, nbytes: int, doorbell: socket.socket) -> Region:
         """Make a region that is never reused, so that a peer's late write into it can harm nothing."""
         with self._lock:
             self._check_room(nbytes)
-            region = self._add_region(Region.create(nbytes, bell))
+            region = self._add_region(Region.create(nbytes, doorbell))
             self.used += nbytes
             return region
 

@@ -38,14 +38,14 @@ class Region:
     """One file, mapped once in each process that uses it. Only touched pages cost memory.
 
     The mapping lasts while any NumPy view of it does, so a stale view never faults. Peers map a region
-    read-only, unless it has a `bell`, the socket that announces writes into a window.
+    read-only, unless it has a `doorbell`, the socket that announces writes into a window.
     """
 
-    def __init__(self, identity: int, file: BinaryIO, bell: socket.socket | None, *, writable: bool) -> None:
+    def __init__(self, identity: int, file: BinaryIO, doorbell: socket.socket | None, *, writable: bool) -> None:
         self.identity = identity
-        self.bell = bell
+        self.doorbell = doorbell
         self._file = file
-        closers: list[BinaryIO | socket.socket] = [file] if bell is None else [file, bell]
+        closers: list[BinaryIO | socket.socket] = [file] if doorbell is None else [file, doorbell]
         weakref.finalize(self, lambda: [descriptor.close() for descriptor in closers]).atexit = False
         self._mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ | mmap.PROT_WRITE * writable)
         _system.exclude_from_core_dumps(self._mapping)
@@ -57,17 +57,17 @@ class Region:
         _mapped[identity] = self
 
     @classmethod
-    def create(cls, nbytes: int, bell: socket.socket | None = None) -> Region:
+    def create(cls, nbytes: int, doorbell: socket.socket | None = None) -> Region:
         try:
             file = _system.anonymous_file()
             try:
                 file.truncate(nbytes + ALIGNMENT)
-                return cls(secrets.randbits(63), file, bell, writable=True)
+                return cls(secrets.randbits(63), file, doorbell, writable=True)
             except BaseException:
                 file.close()
                 raise
         except OSError as error:
-            raise _refusal(nbytes, error) from error
+            raise _mapping_error(nbytes, error) from error
 
     @classmethod
     def attach(cls, identity: int, fds: Sequence[int]) -> Region:
@@ -79,20 +79,20 @@ class Region:
                     os.close(fd)
                 return region
             nbytes = os.fstat(fds[0]).st_size
-            bell = _system.adopt_socket(fds[1]) if len(fds) > 1 else None
+            doorbell = _system.adopt_socket(fds[1]) if len(fds) > 1 else None
             try:
-                return cls(identity, _system.adopt_file(fds[0]), bell, writable=bell is not None)
+                return cls(identity, _system.adopt_file(fds[0]), doorbell, writable=doorbell is not None)
             except OSError as error:
-                raise _refusal(nbytes, error) from error
+                raise _mapping_error(nbytes, error) from error
 
     def descriptors(self) -> list[int]:
-        return [self._file.fileno()] if self.bell is None else [self._file.fileno(), self.bell.fileno()]
+        return [self._file.fileno()] if self.doorbell is None else [self._file.fileno(), self.doorbell.fileno()]
 
     def discard(self, address: int, nbytes: int) -> None:
         _system.discard_pages(self._mapping, address - self.origin, nbytes)
 
 
-def _refusal(nbytes: int, error: OSError) -> DriverError:
+def _mapping_error(nbytes: int, error: OSError) -> DriverError:
     limits = [
         f"`ulimit {flag}` is {write(limit)}"
         for flag, kind, write in (

@@ -1,5 +1,5 @@
 """How ranks meet, and how their bytes move."""
 
-from npurt_cpu.transport._rendezvous import NEEDS_MPI, Rendezvous
+from npurt_cpu.transport._rendezvous import NEEDS_MPI, RendezvousServer
 
-__all__ = ["NEEDS_MPI", "Rendezvous"]
+__all__ = ["NEEDS_MPI", "RendezvousServer"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 
-from npurt_cpu.comm import Root
+from npurt_cpu.comm import RootPayload
 
 NEEDS_MPI = (
     'across hosts the cpu driver runs on MPI: install it with `pip install ".[mpi]"` in npurt\'s folder, start '
@@ -13,10 +13,10 @@ NEEDS_MPI = (
 )
 
 
-class Rendezvous(ABC):
+class RendezvousServer(ABC):
     """Serves from when it is made until the ranks have met, or until it is closed."""
 
-    def __init__(self, root: Root) -> None:
+    def __init__(self, root: RootPayload) -> None:
         self.root = root
         self._thread = threading.Thread(target=self._serve, name="npurt root info", daemon=True)
         self._thread.start()

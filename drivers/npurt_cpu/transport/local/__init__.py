@@ -1,7 +1,7 @@
 """The transport within one host."""
 
+from npurt_cpu.transport.local._client import RendezvousClient
 from npurt_cpu.transport.local._direct import DirectComm
-from npurt_cpu.transport.local._hub import Hub
-from npurt_cpu.transport.local._join import Lobby
+from npurt_cpu.transport.local._server import LocalRendezvousServer
 
-__all__ = ["DirectComm", "Hub", "Lobby"]
+__all__ = ["DirectComm", "LocalRendezvousServer", "RendezvousClient"]

@@ -74,13 +74,13 @@ class DirectComm(CpuComm):
         send_bytes, recv_bytes = buffer_sizes(work, rank, size)
         part = work.size * work.dtype.itemsize
         is_inline = work.kind != "all_to_all" and part * (size if "scatter" in work.kind else 1) <= _INLINE_BYTES
-        is_shared_out = work.kind == "all_reduce" and not is_inline
+        is_partitioned = work.kind == "all_reduce" and not is_inline
         regions: list[Region] = []
         data = (
             self._expose(work.send, send_bytes, regions, inline=is_inline),
-            self._expose(work.recv, recv_bytes, regions, inline=False) if is_shared_out else None,
+            self._expose(work.recv, recv_bytes, regions, inline=False) if is_partitioned else None,
         )
-        headers = self._agree(work.signature, label, data, regions, (work.send_counts, work.recv_counts))
+        headers = self._exchange_headers(work.signature, label, data, regions, (work.send_counts, work.recv_counts))
         for region in regions:
             endpoint.mailbox.regions[region.identity] = region
         out = self._memory.view(work.recv, recv_bytes)
@@ -89,7 +89,7 @@ class DirectComm(CpuComm):
             sources = [self._read(header.data[0], offset, target.size).view(work.dtype) for header in headers]
             reduce_into(target.view(work.dtype), sources, work.op)
 
-        if is_shared_out:
+        if is_partitioned:
             # Each rank reduces its share of a round, and then collects the others' shares from their outputs.
             for start in range(0, part, _ROUND_BYTES * size):
                 length = min(part - start, _ROUND_BYTES * size)
@@ -108,14 +108,14 @@ class DirectComm(CpuComm):
             for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
                 _copy(out[target : target + nbytes], self._read(headers[source].data[0], offset, nbytes), is_root_idle)
         if not is_inline:
-            endpoint.barrier(eager=bool(recv_bytes) or part < SHARED_COPY_BYTES)
+            endpoint.barrier(spin=bool(recv_bytes) or part < SHARED_COPY_BYTES)
 
     def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
         window = CpuWindow(self._endpoint, self._memory, nbytes)
 
         def connect() -> None:
             own = window.region
-            headers = self._agree("Window", label, (own.identity, own.start - own.origin), [own])
+            headers = self._exchange_headers("Window", label, (own.identity, own.start - own.origin), [own])
             regions = {**self._endpoint.mailbox.regions, own.identity: own}
             window.connect([(regions[header.data[0]], header.data[1]) for header in headers])
 

@@ -5,38 +5,38 @@ from __future__ import annotations
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
-from npurt_cpu.comm import Ending, Mailbox, Message
+from npurt_cpu.comm import ExitReason, Mailbox, Message
 from npurt_cpu.memory import Region
 
 
-class Switchboard:
+class SharedQueues:
     """What the ranks of a communicator share when all are threads of one process."""
 
     def __init__(self) -> None:
         self.queues: dict[int, SimpleQueue[Message | None]] = {}
-        self.endings: dict[int, Ending] = {}
+        self.exit_reasons: dict[int, ExitReason] = {}
         self.regions: dict[int, Region] = {}
 
 
 class QueueMailbox(Mailbox):
-    def __init__(self, switchboard: Switchboard, rank: int, size: int) -> None:
+    def __init__(self, shared: SharedQueues, rank: int, size: int) -> None:
         super().__init__()
-        self._switchboard = switchboard  # the lobby holds it only weakly, for ranks that are still joining
-        self._queues = [switchboard.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
+        self._shared = shared  # the rendezvous client holds it only weakly, for ranks that are still joining
+        self._queues = [shared.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
         self._rank = rank
-        self.endings = switchboard.endings
-        self.regions = switchboard.regions
+        self.exit_reasons = shared.exit_reasons
+        self.regions = shared.regions
 
     def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
         for region in regions:
             self.regions[region.identity] = region
         for peer in peers:
-            if peer in self.endings:
-                self.bounced.add(peer)
+            if peer in self.exit_reasons:
+                self.undeliverable.add(peer)
             else:
                 self._queues[peer].put(message)
 
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
+    def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
         queue = self._queues[self._rank]
         try:
             message = queue.get(timeout=timeout)
@@ -46,7 +46,7 @@ class QueueMailbox(Mailbox):
             return None
         return message
 
-    def end(self, ending: Ending) -> None:
-        self.endings[self._rank] = ending
+    def shut_down(self, reason: ExitReason) -> None:
+        self.exit_reasons[self._rank] = reason
         for queue in self._queues:
             queue.put(None)

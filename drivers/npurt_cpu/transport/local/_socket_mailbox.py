@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 
 from npurt.errors import DriverError
 from npurt_cpu import _system
-from npurt_cpu.comm import MAX_MESSAGE, Ending, Mailbox, Message, decode, encode, new_encoder
+from npurt_cpu.comm import MAX_MESSAGE, ExitReason, Mailbox, Message, decode, encode, new_encoder
 from npurt_cpu.memory import Region
 
 _SPIN_SECONDS = 0.001
@@ -28,12 +28,12 @@ class SocketMailbox(Mailbox):
     other way, where every peer can peek at it.
     """
 
-    def __init__(self, inbox: socket.socket, addresses: dict[int, socket.socket], rank: int) -> None:
+    def __init__(self, inbox: socket.socket, senders: dict[int, socket.socket], rank: int) -> None:
         super().__init__()
         self._inbox = inbox
-        self._addresses = addresses
-        self._peers = {address.fileno(): peer for peer, address in addresses.items() if peer != rank}
-        self._may_spin = len(addresses) <= _system.usable_cores()
+        self._senders = senders
+        self._peers = {sender.fileno(): peer for peer, sender in senders.items() if peer != rank}
+        self._may_spin = len(senders) <= _system.usable_cores()
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self._encode = new_encoder()
         self._shared: set[tuple[int, int]] = set()
@@ -58,12 +58,12 @@ class SocketMailbox(Mailbox):
 
     def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
         try:
-            _system.send(self._addresses[peer], data, region.descriptors() if region else ())
+            _system.send(self._senders[peer], data, region.descriptors() if region else ())
         except BlockingIOError:
             return False
         except ConnectionError:
-            self._note_ending(peer)
-            self.bounced.add(peer)
+            self._read_exit_reason(peer)
+            self.undeliverable.add(peer)
         except OSError as error:
             if error.errno != _system.TOO_MANY_IN_FLIGHT:
                 raise
@@ -84,13 +84,13 @@ class SocketMailbox(Mailbox):
                 del self._outboxes[peer]
         return progressed
 
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
+    def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
         if self._outboxes:
             timeout = 0 if self._flush() else min(timeout, 0.005)
         poll = self._poller.poll
         ready = poll(0)
         if not ready and timeout:
-            if eager and self._may_spin:
+            if spin and self._may_spin:
                 deadline = time.perf_counter() + _SPIN_SECONDS
                 while not ready and time.perf_counter() < deadline:
                     ready = poll(0)
@@ -98,7 +98,7 @@ class SocketMailbox(Mailbox):
         for fd, _ in ready:
             if fd in self._peers:
                 self._poller.unregister(fd)
-                self._note_ending(self._peers[fd])
+                self._read_exit_reason(self._peers[fd])
         while ready:
             try:
                 size, rights, flags, _ = self._inbox.recvmsg_into([self._buffer], _RIGHTS_SPACE)
@@ -113,32 +113,32 @@ class SocketMailbox(Mailbox):
             self.regions[identity] = Region.attach(identity, struct.unpack(f"{len(fds) // 4}i", fds))
         return None
 
-    def survey(self) -> dict[int, Ending]:
+    def poll_exits(self) -> dict[int, ExitReason]:
         with self._peek_lock:
             poller = select.poll()
             for fd in self._peers:
                 poller.register(fd, select.POLLIN)
             gone = [self._peers[fd] for fd, _ in poller.poll(0)]
         for peer in gone:
-            self._note_ending(peer)
-        return dict(self.endings)
+            self._read_exit_reason(peer)
+        return dict(self.exit_reasons)
 
-    def _note_ending(self, peer: int) -> None:
-        words = b""
+    def _read_exit_reason(self, peer: int) -> None:
+        data = b""
         with self._peek_lock:
             for _ in range(2):  # a peer that left mail unread costs one reader a reset first
                 with contextlib.suppress(OSError):
-                    words = words or self._addresses[peer].recv(MAX_MESSAGE, socket.MSG_PEEK)
-        self.endings.setdefault(peer, Ending(*decode(words)) if words else Ending.death(peer))
+                    data = data or self._senders[peer].recv(MAX_MESSAGE, socket.MSG_PEEK)
+        self.exit_reasons.setdefault(peer, ExitReason(*decode(data)) if data else ExitReason.death(peer))
 
-    def end(self, ending: Ending) -> None:
+    def shut_down(self, reason: ExitReason) -> None:
         with contextlib.suppress(OSError):
-            _system.send(self._inbox, encode(ending))
+            _system.send(self._inbox, encode(reason))
             self._inbox.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         super().close()
         with self._peek_lock:
             self._peers = {}
-            for connection in (self._inbox, *self._addresses.values()):
+            for connection in (self._inbox, *self._senders.values()):
                 connection.close()

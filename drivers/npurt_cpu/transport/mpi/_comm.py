@@ -18,7 +18,7 @@ from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
 from npurt.errors import UnsupportedError
 from npurt_cpu.comm import CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
 from npurt_cpu.memory import Region
-from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, detach, naps
+from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, backoff, detach
 
 _STAGE_BYTES = 16 << 20
 _NOTHING = np.empty(0, np.uint8)
@@ -52,7 +52,7 @@ class MpiComm(CpuComm):
 
     def _run_collective(self, work: Collective, label: Label) -> None:
         rank, size = self._endpoint.rank, self._endpoint.member.size
-        headers = self._agree(work.signature, label, counts=(work.send_counts, work.recv_counts))
+        headers = self._exchange_headers(work.signature, label, counts=(work.send_counts, work.recv_counts))
         send_bytes, recv_bytes = buffer_sizes(work, rank, size)
         data, out = self._memory.view(work.send, send_bytes), self._memory.view(work.recv, recv_bytes)
         step = _STAGE_BYTES // size // 64 * 64
@@ -69,7 +69,9 @@ class MpiComm(CpuComm):
                     incoming[source] = out[position : position + nbytes]
         for start in range(0, max((part[3] for plan in plans for part in plan), default=0), step):
             targets = [part[start : start + step] for part in incoming]
-            arrived = self._swap([part[start : start + step] for part in outgoing], [part.size for part in targets])
+            arrived = self._all_to_all(
+                [part[start : start + step] for part in outgoing], [part.size for part in targets]
+            )
             for target_part, part in zip(targets, arrived, strict=True):
                 target_part[:] = part
 
@@ -81,17 +83,17 @@ class MpiComm(CpuComm):
         share = nbytes if is_scattered else -(-nbytes // (64 * size)) * 64
         for start in range(0, share, step):
             cuts = [slice(peer * share + start, peer * share + min(start + step, share)) for peer in range(size)]
-            sources = self._swap([data[cut] for cut in cuts], [data[cuts[rank]].size] * size)
+            sources = self._all_to_all([data[cut] for cut in cuts], [data[cuts[rank]].size] * size)
             result = np.empty_like(sources[0])
             reduce_into(result.view(work.dtype), [source.view(work.dtype) for source in sources], work.op)
             if is_scattered:
                 out[start : start + result.size] = result
                 continue
             shares = [result if work.kind == "all_reduce" or peer == work.root else _NOTHING for peer in range(size)]
-            for cut, part in zip(cuts, self._swap(shares, [out[cut].size for cut in cuts]), strict=True):
+            for cut, part in zip(cuts, self._all_to_all(shares, [out[cut].size for cut in cuts]), strict=True):
                 out[cut] = part
 
-    def _swap(self, outgoing: Sequence[Vector], sizes: Sequence[int]) -> list[Vector]:
+    def _all_to_all(self, outgoing: Sequence[Vector], sizes: Sequence[int]) -> list[Vector]:
         """Give each rank its part of `outgoing`, and return the parts, of `sizes`, that the ranks gave."""
         sent, received = np.concatenate(outgoing), np.empty(sum(sizes), np.uint8)
         request = self._comm.Ialltoallv(
@@ -104,15 +106,15 @@ class MpiComm(CpuComm):
         endpoint = self._endpoint
         label, deadline = endpoint.operations[0][1], time.monotonic() + endpoint.member.timeout
         try:
-            for _ in naps():
+            for _ in backoff():
                 if request.Test():
                     return
-                endpoint.file(endpoint.mailbox.receive(0))
+                endpoint.store(endpoint.mailbox.receive(0))
                 if endpoint.error is not None:
                     raise endpoint.error
-                for peer, ending in endpoint.mailbox.endings.items():
-                    if peer in peers and ending.kind != "closed":  # one that closed had finished its part
-                        raise endpoint.fail_because(ending, label)
+                for peer, reason in endpoint.mailbox.exit_reasons.items():
+                    if peer in peers and reason.kind != "closed":  # one that closed had finished its part
+                        raise endpoint.fail_because(reason, label)
                 if time.monotonic() > deadline:
                     raise endpoint.time_out(label, f"data from {format_ranks(peers)}")
         except BaseException:

@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 
 from mpi4py import MPI
 
-from npurt_cpu.comm import Ending, Mailbox, Message, decode, encode
+from npurt_cpu.comm import ExitReason, Mailbox, Message, decode, encode
 from npurt_cpu.memory import Region
 
 CONTROL_TAG, DATA_TAG = 1, 2
-_ENDING = -1
+_EXIT = -1
 
 _lock = threading.Lock()
 _in_flight: list[tuple[MPI.Request, object]] = []
 """Requests that nobody waits for, with the buffers that MPI may use until they complete."""
-_retiring: list[MpiMailbox] = []
+_awaiting_free: list[MpiMailbox] = []
 """Closed mailboxes that a peer may still write to."""
 
 
-def naps() -> Iterator[None]:
+def backoff() -> Iterator[None]:
     """Pace a polling loop: eagerly at first, and then sleeping for up to 5 ms."""
     began = time.monotonic()
     while True:
@@ -63,50 +63,50 @@ class MpiMailbox(Mailbox):
     def __init__(self, comm: MPI.Intracomm) -> None:
         super().__init__()
         self.comm = comm
-        self._ending: Ending | None = None
+        self._own_exit_reason: ExitReason | None = None
 
     def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
         for peer in peers:
-            if peer in self.endings:
-                self.bounced.add(peer)
+            if peer in self.exit_reasons:
+                self.undeliverable.add(peer)
             else:
                 send_detached(self.comm, encode(message), peer, CONTROL_TAG)
 
-    def receive(self, timeout: float, *, eager: bool = False) -> Message | None:
+    def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
         deadline = time.monotonic() + timeout
-        for _ in naps():
+        for _ in backoff():
             source, data = try_receive(self.comm, CONTROL_TAG)
             if data:
                 message: Message = decode(data)
-                if message[0] != _ENDING:
+                if message[0] != _EXIT:
                     return message
-                self.endings[source] = Ending(*message[1])
+                self.exit_reasons[source] = ExitReason(*message[1])
                 deadline = 0  # only what has arrived already can still matter
-            elif time.monotonic() >= deadline or self._ending is not None:
+            elif time.monotonic() >= deadline or self._own_exit_reason is not None:
                 break
         return None
 
-    def end(self, ending: Ending) -> None:
-        self._ending = ending
+    def shut_down(self, reason: ExitReason) -> None:
+        self._own_exit_reason = reason
         if not MPI.Is_finalized():
             for peer in range(self.comm.size):
                 if peer != self.comm.rank:
-                    send_detached(self.comm, encode((_ENDING, ending)), peer, CONTROL_TAG)
+                    send_detached(self.comm, encode((_EXIT, reason)), peer, CONTROL_TAG)
 
     def close(self) -> None:
         """Free the MPI communicator once every peer has left it, so that no late message finds its successor."""
         super().close()
         with _lock:
-            candidates = [*_retiring, self]
-            _retiring.clear()
+            candidates = [*_awaiting_free, self]
+            _awaiting_free.clear()
         for mailbox in () if MPI.Is_finalized() else candidates:
             if mailbox.comm == MPI.COMM_NULL:
                 continue
             while mailbox.receive(0) is not None:
                 pass
-            endings = [*mailbox.endings.values(), mailbox._ending]
-            if len(endings) < mailbox.comm.size:
+            exit_reasons = [*mailbox.exit_reasons.values(), mailbox._own_exit_reason]
+            if len(exit_reasons) < mailbox.comm.size:
                 with _lock:
-                    _retiring.append(mailbox)
-            elif all(ending is not None and ending.kind == "closed" for ending in endings):
+                    _awaiting_free.append(mailbox)
+            elif all(reason is not None and reason.kind == "closed" for reason in exit_reasons):
                 mailbox.comm.Free()

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from mpi4py import MPI
 
 from npurt.errors import CommError, CommTimeoutError, MismatchError
-from npurt_cpu.comm import USED_UP, Hello, Root, Roster, decode, encode, raise_if_refused, refusal
-from npurt_cpu.transport import NEEDS_MPI, Rendezvous
-from npurt_cpu.transport.mpi._mailbox import MpiMailbox, naps, send_detached, try_receive
+from npurt_cpu.comm import USED_UP, JoinRequest, JoinTable, RootPayload, decode, encode, raise_if_refused, refusal
+from npurt_cpu.transport import NEEDS_MPI, RendezvousServer
+from npurt_cpu.transport.mpi._mailbox import MpiMailbox, backoff, send_detached, try_receive
 
-_SLACK = 2.0
+_TIMEOUT_SLACK_SECONDS = 2.0
 _used_tokens: set[bytes] = set()
 
 
@@ -24,64 +24,64 @@ def _tags(token: bytes) -> Iterator[int]:
     yield from range(first, first + 3)
 
 
-class MpiHub(Rendezvous):
+class MpiRendezvousServer(RendezvousServer):
     """Hears every rank's request, and answers each with the members' ranks in `COMM_WORLD`."""
 
     def __init__(self) -> None:
         self._is_stopped = False
-        super().__init__(Root("mpi", "", str(MPI.COMM_WORLD.rank), secrets.token_bytes(32)))
+        super().__init__(RootPayload("mpi", "", str(MPI.COMM_WORLD.rank), secrets.token_bytes(32)))
 
     def _interrupt(self) -> None:
         self._is_stopped = True
 
     def _serve(self) -> None:
         request_tag, reply_tag, _ = _tags(self.root.token)
-        roster = Roster()
-        guests: list[tuple[int, int]] = []
-        reply, told = None, 0
-        for _ in naps():
+        table = JoinTable()
+        joined: list[tuple[int, int]] = []
+        reply, answered = None, 0
+        for _ in backoff():
             if self._is_stopped or MPI.Is_finalized():
                 return
             source, data = try_receive(MPI.COMM_WORLD, request_tag)
-            hello = Hello.parse(data) if data else None
+            request = JoinRequest.parse(data) if data else None
             try:
-                if hello is not None and hmac.compare_digest(hello.token, self.root.token):
-                    is_shared = any(source == other for _, other in guests)
-                    guests.append((hello.rank, source))
+                if request is not None and hmac.compare_digest(request.token, self.root.token):
+                    is_shared = any(source == other for _, other in joined)
+                    joined.append((request.rank, source))
                     if is_shared:
-                        raise MismatchError(f"rank {hello.rank} shares its process; over MPI each rank needs its own")
-                    roster.admit(hello)
-                roster.check_deadline()
+                        raise MismatchError(f"rank {request.rank} shares its process; over MPI each rank needs its own")
+                    table.admit(request)
+                table.check_deadline()
             except CommError as error:
                 reply = reply or refusal(error)
-            if roster.is_complete:
-                reply = reply or encode(("welcome", [source for _, source in sorted(guests)]))
+            if table.is_complete:
+                reply = reply or encode(("accepted", [source for _, source in sorted(joined)]))
             if reply is not None:
-                for _, guest in guests[told:]:
-                    send_detached(MPI.COMM_WORLD, reply, guest, reply_tag)
-                told = len(guests)
-                if all(told >= member.size for member in roster.members.values()):
+                for _, requester in joined[answered:]:
+                    send_detached(MPI.COMM_WORLD, reply, requester, reply_tag)
+                answered = len(joined)
+                if all(answered >= member.size for member in table.members.values()):
                     return
 
 
-def join_over_mpi(root: Root, hello: Hello) -> MpiMailbox:
+def join_over_mpi(root: RootPayload, request: JoinRequest) -> MpiMailbox:
     world = MPI.COMM_WORLD
-    who = f"rank {hello.rank} cannot join at {hello.site}"
-    if hello.size > world.size or not root.address.isdecimal() or int(root.address) >= world.size:
-        raise CommError(f"{who}: it needs {hello.size} ranks with MPI, and MPI has {world.size}; {NEEDS_MPI}")
+    who = f"rank {request.rank} cannot join at {request.site}"
+    if request.size > world.size or not root.address.isdecimal() or int(root.address) >= world.size:
+        raise CommError(f"{who}: it needs {request.size} ranks with MPI, and MPI has {world.size}; {NEEDS_MPI}")
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise CommError(f"{who}: streams are threads, so MPI must be initialised with MPI_THREAD_MULTIPLE")
     if root.token in _used_tokens:
         raise CommError(f"{who}, since {USED_UP}")
     request_tag, reply_tag, group_tag = _tags(root.token)
-    send_detached(world, encode(hello), int(root.address), request_tag)
-    deadline = time.monotonic() + hello.timeout + _SLACK
-    for _ in naps():
+    send_detached(world, encode(request), int(root.address), request_tag)
+    deadline = time.monotonic() + request.timeout + _TIMEOUT_SLACK_SECONDS
+    for _ in backoff():
         _, data = try_receive(world, reply_tag)
         if data:
             break
         if time.monotonic() > deadline:
-            raise CommTimeoutError(f"{who}: it timed out after {hello.timeout:g} s. Perhaps {USED_UP}")
+            raise CommTimeoutError(f"{who}: it timed out after {request.timeout:g} s. Perhaps {USED_UP}")
     _used_tokens.add(root.token)
     reply = decode(data)
     raise_if_refused(reply)

@@ -17,7 +17,7 @@ USED_UP = (
 )
 
 
-class Root(NamedTuple):
+class RootPayload(NamedTuple):
     """The contents of a root info."""
 
     transport: str
@@ -26,7 +26,7 @@ class Root(NamedTuple):
     token: bytes
 
     @classmethod
-    def parse(cls, data: bytes) -> Root:
+    def parse(cls, data: bytes) -> RootPayload:
         try:
             fields = decode(data)
         except ValueError:
@@ -36,7 +36,7 @@ class Root(NamedTuple):
         return cls(*fields)
 
 
-class Hello(NamedTuple):
+class JoinRequest(NamedTuple):
     """One rank's request to join."""
 
     token: bytes
@@ -50,7 +50,7 @@ class Hello(NamedTuple):
     site: str
 
     @classmethod
-    def parse(cls, data: bytes) -> Hello | None:
+    def parse(cls, data: bytes) -> JoinRequest | None:
         try:
             fields = decode(data)
         except ValueError:
@@ -58,37 +58,37 @@ class Hello(NamedTuple):
         return cls(*fields) if has_form(fields, bytes, int, int, int, float, str, str, str) else None
 
 
-class Roster:
+class JoinTable:
     def __init__(self) -> None:
-        self.members: dict[int, Hello] = {}
+        self.members: dict[int, JoinRequest] = {}
         self.deadline = math.inf
 
     @property
     def is_complete(self) -> bool:
-        return any(len(self.members) == hello.size for hello in self.members.values())
+        return any(len(self.members) == request.size for request in self.members.values())
 
-    def admit(self, hello: Hello) -> None:
+    def admit(self, request: JoinRequest) -> None:
         for other in self.members.values():
-            if other.size != hello.size:
-                problem = f"say that the size is {other.size} and {hello.size}; pass the same size"
-            elif other.rank == hello.rank:
+            if other.size != request.size:
+                problem = f"say that the size is {other.size} and {request.size}; pass the same size"
+            elif other.rank == request.rank:
                 problem = "are the same rank; give each rank a number of its own"
-            elif other.device == hello.device:
-                problem = f"share {hello.device}; give each rank a device of its own"
-            elif other.buffer_size_mb != hello.buffer_size_mb:
-                sizes = f"{other.buffer_size_mb or None} and {hello.buffer_size_mb or None}"
+            elif other.device == request.device:
+                problem = f"share {request.device}; give each rank a device of its own"
+            elif other.buffer_size_mb != request.buffer_size_mb:
+                sizes = f"{other.buffer_size_mb or None} and {request.buffer_size_mb or None}"
                 problem = f"ask for buffer_size_mb {sizes}; pass the same value"
             else:
                 continue
             raise MismatchError(
-                f"rank {other.rank}, joining at {other.site}, and rank {hello.rank}, joining at {hello.site}, {problem}"
+                f"rank {other.rank}, joining at {other.site}, and rank {request.rank}, joining at {request.site}, {problem}"
             )
-        self.members[hello.rank] = hello
-        self.deadline = min(self.deadline, time.monotonic() + hello.timeout)
+        self.members[request.rank] = request
+        self.deadline = min(self.deadline, time.monotonic() + request.timeout)
 
     def check_deadline(self) -> None:
         if time.monotonic() >= self.deadline:
-            first = min(self.members.values(), key=lambda hello: hello.timeout)
+            first = min(self.members.values(), key=lambda request: request.timeout)
             late = set(range(first.size)) - set(self.members)
             raise CommTimeoutError(
                 f"joining at {first.site} timed out after {first.timeout:g} s waiting for {format_ranks(late)}; "
