@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from npurt.driver import DriverEvent, Label
+from npurt_acl._device import AclDevice
+from npurt_acl._session import Session
 
-if TYPE_CHECKING:
-    from npurt_acl._stream import AclStream
+
+class EventStream(Protocol):
+    """What an event needs of the stream that recorded it."""
+
+    acl: Session
+    device: AclDevice
+    aborts: int
+    fatal_error: str | None
+
+    def check_usable(self) -> None: ...
+
+    def collect_errors(self) -> None: ...
 
 
 class AclEvent(DriverEvent):
     __slots__ = ("_aborts", "_is_reliable", "_timing", "handle", "stream")
 
-    def __init__(self, stream: AclStream, handle: Any, timing: bool) -> None:
+    def __init__(self, stream: EventStream, handle: Any, timing: bool) -> None:
         self.stream = stream
         self._timing = timing
         self._aborts = stream.aborts

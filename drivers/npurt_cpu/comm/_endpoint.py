@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from npurt.driver import Label, Membership, format_ranks
 from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockError
@@ -14,9 +14,6 @@ from npurt_cpu._stream import CpuStream
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mailbox import Mailbox, Message
 from npurt_cpu.memory import Region
-
-if TYPE_CHECKING:
-    from npurt_cpu.comm._deadlock import DeadlockDetector
 
 ROUND, OFFER, RECEIPT = range(3)
 """The kinds of message: a step of a collective, a send that is ready, and word that it was received."""
@@ -33,8 +30,14 @@ class Stall(NamedTuple):
     checked: float
 
 
+class DeadlockFinder(Protocol):
+    """What an endpoint needs of the deadlock detector, which in turn reads every endpoint's state."""
+
+    def find_deadlock(self, endpoint: Endpoint, *, refresh: bool) -> str | None: ...
+
+
 class Endpoint:
-    def __init__(self, identity: str, member: Membership, mailbox: Mailbox, detector: DeadlockDetector) -> None:
+    def __init__(self, identity: str, member: Membership, mailbox: Mailbox, detector: DeadlockFinder) -> None:
         self.identity = identity
         self.member = member
         self.rank = member.rank
