@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from functools import partial
-from typing import TYPE_CHECKING
 
 from npurt.driver import CopyKind, Label
 from npurt_acl import _operators
+from npurt_acl._launch import LaunchContext
 from npurt_acl._session import Session
-
-if TYPE_CHECKING:
-    from npurt_acl._stream import AclStream
 
 _ALIGNMENT = 64
 _STAGE_BYTES = 4 << 20
@@ -21,27 +18,27 @@ def kind_code(acl: Session, kind: CopyKind) -> int:
     return int(getattr(acl.c, f"ACL_MEMCPY_{kind.name}"))
 
 
-def queue_copy(stream: AclStream, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
-    acl = stream.acl
+def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
+    acl = context.acl
     if target % _ALIGNMENT == source % _ALIGNMENT == 0:
         arguments = (acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
-        acl.call("aclrtMemcpyAsync", *arguments, stream.handle)
+        acl.call("aclrtMemcpyAsync", *arguments, context.stream_handle)
         return
     if kind is CopyKind.DEVICE_TO_DEVICE:
-        _operators.queue_byte_copy(stream, target, source, nbytes)
+        _operators.queue_byte_copy(context, target, source, nbytes)
         return
 
     def shift(place: str, target: int, source: int, nbytes: int) -> None:
         if target != source and place == "host":
-            stream.call(partial(ctypes.memmove, target, source, nbytes), label)
+            context.call_host(partial(ctypes.memmove, target, source, nbytes), label)
         elif target != source:
-            _operators.queue_byte_copy(stream, target, source, nbytes)
+            _operators.queue_byte_copy(context, target, source, nbytes)
 
     source_side, target_side = ("host", "device") if kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
     for offset in range(0, nbytes, _STAGE_BYTES):
         size = min(nbytes - offset, _STAGE_BYTES)
-        aligned_source = stream.scratch(source_side, size) if source % _ALIGNMENT else source + offset
-        aligned_target = stream.scratch(target_side, size) if target % _ALIGNMENT else target + offset
+        aligned_source = context.scratch(source_side, size) if source % _ALIGNMENT else source + offset
+        aligned_target = context.scratch(target_side, size) if target % _ALIGNMENT else target + offset
         shift(source_side, aligned_source, source + offset, size)
-        queue_copy(stream, aligned_target, aligned_source, size, kind, label)
+        queue_copy(context, aligned_target, aligned_source, size, kind, label)
         shift(target_side, target + offset, aligned_target, size)

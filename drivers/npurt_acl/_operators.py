@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from npurt.driver import Elementwise, address_of
 from npurt.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from npurt_acl._stream import AclStream
+from npurt_acl._launch import LaunchContext
 
 _OPERATORS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
@@ -22,9 +20,9 @@ _BYTE = np.dtype(np.uint8)
 class _OperatorCall:
     """One operator call. Its descriptors are kept until the task has run."""
 
-    def __init__(self, stream: AclStream) -> None:
-        self._stream = stream
-        self._acl = stream.acl
+    def __init__(self, context: LaunchContext) -> None:
+        self._context = context
+        self._acl = context.acl
         self._descriptors: list[tuple[str, Any]] = []
 
     def __enter__(self) -> _OperatorCall:
@@ -32,7 +30,7 @@ class _OperatorCall:
 
     def __exit__(self, *_: object) -> None:
         for destructor, descriptor in self._descriptors:
-            self._stream.release_later(partial(self._acl.call, destructor, descriptor))
+            self._context.release_later(partial(self._acl.call, destructor, descriptor))
 
     def type_code(self, dtype: np.dtype[Any]) -> int:
         code = getattr(self._acl.c, f"ACL_{_TYPE_NAMES.get(dtype.name, dtype.name.upper())}", None)
@@ -61,21 +59,21 @@ class _OperatorCall:
         acl = self._acl
         nbytes, plan = acl.ffi.new("uint64_t *"), acl.ffi.new("void **")
         acl.call(f"aclnn{operator}GetWorkspaceSize", *arguments, nbytes, plan)
-        workspace = self._stream.scratch("workspace", nbytes[0]) if nbytes[0] else 0
-        acl.call(f"aclnn{operator}", acl.pointer(workspace), nbytes[0], plan[0], self._stream.handle)
+        workspace = self._context.scratch("workspace", nbytes[0]) if nbytes[0] else 0
+        acl.call(f"aclnn{operator}", acl.pointer(workspace), nbytes[0], plan[0], self._context.stream_handle)
 
 
-def queue_byte_copy(stream: AclStream, target: int, source: int, nbytes: int) -> None:
-    with _OperatorCall(stream) as call:
+def queue_byte_copy(context: LaunchContext, target: int, source: int, nbytes: int) -> None:
+    with _OperatorCall(context) as call:
         call.run("InplaceCopy", call.tensor(target, nbytes, _BYTE), call.tensor(source, nbytes, _BYTE))
 
 
-def queue_elementwise(stream: AclStream, work: Elementwise) -> None:
+def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:
     if work.out == work.b != work.a:  # aclnn works in place only on its first input
         nbytes = work.size * work.dtype.itemsize
-        work = work._replace(b=stream.scratch("input", nbytes))
-        queue_byte_copy(stream, work.b, work.out, nbytes)
-    with _OperatorCall(stream) as call:
+        work = work._replace(b=context.scratch("input", nbytes))
+        queue_byte_copy(context, work.b, work.out, nbytes)
+    with _OperatorCall(context) as call:
         if work.op == "fill":
             assert work.scalar is not None
             is_missing = work.dtype.kind == "u" and work.dtype != _BYTE  # so fill the same bits as signed

@@ -15,6 +15,7 @@ from npurt_acl import _copy, _memory, _operators
 from npurt_acl._callbacks import CallbackThread
 from npurt_acl._device import AclDevice
 from npurt_acl._event import AclEvent
+from npurt_acl._launch import LaunchContext
 
 _MAX_UNFENCED = 64
 
@@ -85,12 +86,16 @@ class AclStream(DriverStream):
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
         self.begin_work(label)
         with self.current():
-            _copy.queue_copy(self, target, source, nbytes, kind, label)
+            _copy.queue_copy(self._launch_context(), target, source, nbytes, kind, label)
 
     def elementwise(self, work: Elementwise, label: Label) -> None:
         self.begin_work(label)
         with self.current():
-            _operators.queue_elementwise(self, work)
+            _operators.queue_elementwise(self._launch_context(), work)
+
+    def _launch_context(self) -> LaunchContext:
+        # It is not kept, because its bound methods would put the stream in a reference cycle.
+        return LaunchContext(self.acl, self.handle, self.scratch, self.release_later, self.call)
 
     def record(self, timing: bool) -> AclEvent:
         with self.current():
