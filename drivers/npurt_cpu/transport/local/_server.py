@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hmac
-import os
 import secrets
-import selectors
 import socket
 import time
+from typing import NamedTuple
 
+from npurt.driver.support import AcceptLoop, Request
 from npurt.errors import CommError, CommTimeoutError, PeerError
 from npurt_cpu import _system
 from npurt_cpu.comm import MAX_MESSAGE, MAX_RANKS, JoinRequest, JoinTable, RootPayload, encode, refusal
@@ -17,7 +17,15 @@ from npurt_cpu.transport import RendezvousServer
 
 _HANDSHAKE_SECONDS = 5.0
 _LINGER_SECONDS, _STOP_GRACE_SECONDS = 60.0, 1.0
-_MAX_UNAUTHENTICATED = MAX_RANKS
+_FDS_PER_RANK = 2
+"""A rank sends the sending end of its inbox, and its process's wait-for graph file."""
+
+
+class _JoinedRank(NamedTuple):
+    """An authenticated request, as it was parsed and as it arrived."""
+
+    request: JoinRequest
+    raw: Request
 
 
 class LocalRendezvousServer(RendezvousServer):
@@ -28,9 +36,15 @@ class LocalRendezvousServer(RendezvousServer):
         self._listener.listen(2 * MAX_RANKS)
         self._stop_receiver, self._stop_sender = _system.socket_pair()
         self._table = JoinTable()
-        self._unauthenticated: dict[socket.socket, float] = {}
-        """Connections that have not shown the token yet, oldest first, with their deadlines."""
-        self._joined: dict[socket.socket, tuple[JoinRequest, list[int]]] = {}
+        self._accept_loop = AcceptLoop(
+            self._listener,
+            request_nbytes=MAX_MESSAGE,
+            max_fds=_FDS_PER_RANK,
+            max_pending=MAX_RANKS,
+            pending_timeout=_HANDSHAKE_SECONDS,
+            on_accept=_system.keep_from_children,
+        )
+        self._joined: dict[socket.socket, _JoinedRank] = {}
         self._error: CommError | None = None
         self._is_stopping = False
         self._ranks_to_refuse = 0
@@ -50,8 +64,9 @@ class LocalRendezvousServer(RendezvousServer):
         except OSError as error:
             self._refuse_all(CommError(f"the root info's creator cannot serve it: {error}; see `ulimit -n`"))
         finally:
-            for connection in (*self._unauthenticated, *self._joined):
-                self._disconnect(connection)
+            self._accept_loop.close()
+            for joined in self._joined.values():
+                joined.raw.close()
             for connection in (self._listener, self._stop_receiver, self._stop_sender):
                 connection.close()
             _system.remove_address(self.root.address)
@@ -62,94 +77,68 @@ class LocalRendezvousServer(RendezvousServer):
         return self._ranks_to_refuse > 0 and time.monotonic() < self._table.deadline
 
     def _serve_once(self) -> bool:
-        with selectors.PollSelector() as selector:
-            for connection in (
-                *self._joined,
-                *self._unauthenticated,
-                self._listener,
-                *[self._stop_receiver] * (not self._is_stopping),
-            ):
-                selector.register(connection, selectors.EVENT_READ, connection)
-            deadlines = [*self._unauthenticated.values(), self._table.deadline]
-            ready = [key.data for key, _ in selector.select(min([3600, *(d - time.monotonic() for d in deadlines)]))]
+        """Handle one round of events. Return false if the server should stop at once."""
+        watched = [*self._joined] if self._is_stopping else [*self._joined, self._stop_receiver]
+        ready = self._accept_loop.wait(self._table.deadline - time.monotonic(), watched)
         try:
             for connection in ready:
-                if connection is self._stop_receiver:
-                    if self._error is None or isinstance(self._error, CommTimeoutError):
-                        return False
-                    # Ranks that are a moment behind should hear the real cause, and not blame this process.
-                    self._table.deadline = min(self._table.deadline, time.monotonic() + _STOP_GRACE_SECONDS)
-                    self._is_stopping = True
-                elif connection is self._listener:
-                    self._accept()
-                elif connection in self._joined:
-                    rank = self._joined[connection][0].rank
+                if connection in self._joined:  # a waiting rank sends nothing more, so it has hung up
+                    rank = self._joined[connection].request.rank
                     raise PeerError(f"joining cannot finish, because rank {rank} died or gave up while it waited")
-                elif connection in self._unauthenticated:
-                    self._authenticate(connection)
+            for raw in self._accept_loop.take_requests():
+                self._admit(raw)
                 if self._error is None and self._table.is_complete:
                     return True
+            if self._stop_receiver in ready:
+                if self._error is None or isinstance(self._error, CommTimeoutError):
+                    return False
+                # Ranks that are a moment behind should hear the real cause, and not blame this process.
+                self._table.deadline = min(self._table.deadline, time.monotonic() + _STOP_GRACE_SECONDS)
+                self._is_stopping = True
             if self._error is None:
                 self._table.check_deadline()
         except CommError as error:
             self._refuse_all(error)
-        for connection, deadline in list(self._unauthenticated.items()):
-            if deadline <= time.monotonic() or len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
-                self._disconnect(connection)
         return True
 
-    def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            connection = _system.keep_from_children(self._listener.accept()[0])
-            self._unauthenticated[connection] = time.monotonic() + _HANDSHAKE_SECONDS
-
-    def _authenticate(self, connection: socket.socket) -> None:
-        try:
-            data, fds, _, _ = socket.recv_fds(connection, MAX_MESSAGE, 2)
-        except OSError:
-            data, fds = b"", []
-        request = JoinRequest.parse(data)
-        is_authentic = (
-            request and hmac.compare_digest(request.token, self.root.token) and _system.is_same_user(connection)
-        )
-        if request is None or not is_authentic or len(fds) != 2:
-            for fd in fds:
-                os.close(fd)
-            self._disconnect(connection)
+    def _admit(self, raw: Request) -> None:
+        """Add a rank to the join table. Anything but an authentic request is closed without a reply."""
+        request = JoinRequest.parse(raw.data)
+        if (
+            request is None
+            or not hmac.compare_digest(request.token, self.root.token)
+            or not _system.is_same_user(raw.connection)
+            or len(raw.fds) != _FDS_PER_RANK
+        ):
+            raw.close()
             return
-        del self._unauthenticated[connection]
-        self._joined[connection] = (request, fds)
+        self._joined[raw.connection] = _JoinedRank(request, raw)
         if self._error is not None:
             raise self._error
         self._table.admit(request)
 
     def _refuse_all(self, error: CommError) -> None:
+        """Send the error to every rank that has joined. The first error also goes to ranks that arrive later."""
         if self._error is None:
             self._error = error
             self._table.deadline = time.monotonic() + _LINGER_SECONDS
-            self._ranks_to_refuse = max((request.size for request, _ in self._joined.values()), default=0)
+            self._ranks_to_refuse = max((joined.request.size for joined in self._joined.values()), default=0)
         for connection in list(self._joined):
             with contextlib.suppress(OSError):
                 _system.send(connection, refusal(error))
-            self._disconnect(connection)
+            self._joined.pop(connection).raw.close()
             self._ranks_to_refuse -= 1
 
     def _distribute_descriptors(self) -> None:
         """Give each rank the others' descriptors, one rank at a time so that few are in flight."""
-        joined = list(self._joined.values())
-        is_one_process = len({request.process for request, _ in joined}) == 1
-        for connection, (own, _) in self._joined.items():
+        is_one_process = len({joined.request.process for joined in self._joined.values()}) == 1
+        for connection, own in self._joined.items():
             connection.settimeout(_HANDSHAKE_SECONDS)
-            with contextlib.suppress(ConnectionError, TimeoutError):  # the others learn of it from its inbox
-                for request, fds in joined:
-                    if request is not own and not is_one_process:
-                        _system.send(connection, encode(("peer", request.rank, request.process)), fds)
+            with contextlib.suppress(ConnectionError, TimeoutError):  # its peers will see its inbox hang up
+                for peer in self._joined.values():
+                    if peer is not own and not is_one_process:
+                        message = ("peer", peer.request.rank, peer.request.process)
+                        _system.send(connection, encode(message), peer.raw.fds)
                 _system.send(connection, encode(("accepted",)))
                 if not is_one_process:
-                    connection.recv(1)
-
-    def _disconnect(self, connection: socket.socket) -> None:
-        self._unauthenticated.pop(connection, None)
-        for fd in self._joined.pop(connection, (None, ()))[1]:
-            os.close(fd)
-        connection.close()
+                    connection.recv(1)  # the rank hangs up once it has taken the descriptors
