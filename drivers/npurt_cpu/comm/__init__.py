@@ -6,7 +6,7 @@ from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._layout import buffer_sizes, incoming_parts
 from npurt_cpu.comm._mailbox import Mailbox, Message
 from npurt_cpu.comm._membership import USED_UP, JoinRequest, JoinTable, RootPayload, raise_if_refused, refusal
-from npurt_cpu.comm._protocol import SHARED_COPY_BYTES, CpuComm
+from npurt_cpu.comm._protocol import CpuComm
 from npurt_cpu.comm._reduce import Vector, reduce_into
 from npurt_cpu.comm._window import CpuWindow
 from npurt_cpu.comm._wire import MAX_MESSAGE, MAX_RANKS, decode, encode, new_encoder
@@ -14,7 +14,6 @@ from npurt_cpu.comm._wire import MAX_MESSAGE, MAX_RANKS, decode, encode, new_enc
 __all__ = [
     "MAX_MESSAGE",
     "MAX_RANKS",
-    "SHARED_COPY_BYTES",
     "USED_UP",
     "CpuComm",
     "CpuWindow",

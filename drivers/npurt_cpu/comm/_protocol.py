@@ -21,8 +21,6 @@ from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
 from npurt_cpu.memory import Memory, Region
 
-SHARED_COPY_BYTES = 4 << 20
-"""From this size on a receiver copies with two threads, so the sender sleeps and leaves it its core."""
 _MAX_PATH = 1000
 
 
@@ -51,6 +49,10 @@ class CpuComm(DriverComm):
 
     @abstractmethod
     def _fetch(self, transfer: Transfer, offered: Any) -> None: ...
+
+    def _borrows_sender_core(self, transfer: Transfer) -> bool:
+        """Return whether the receiver copies with a second thread, so that the sender should sleep and not spin."""
+        return False
 
     def collective(self, stream: CpuStream, work: Collective, label: Label) -> None:
         self._submit(stream, partial(self._run_collective, work, label), label)
@@ -141,8 +143,7 @@ class CpuComm(DriverComm):
         file, line = label.site[0][-_MAX_PATH:], label.site[1]
         receipts_due: dict[int, int] = {}
         receives: dict[int, deque[Transfer]] = {}
-        first = transfers[0]
-        lends_core = first.is_send and first.size * first.dtype.itemsize >= SHARED_COPY_BYTES
+        lends_core = transfers[0].is_send and self._borrows_sender_core(transfers[0])
 
         def describe(transfer: Transfer, data: Any = None) -> Header:
             verb = "send to" if transfer.is_send else "recv from"

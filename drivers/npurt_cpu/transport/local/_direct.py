@@ -7,37 +7,21 @@ read bounces, and its operation fails.
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer
-from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream
-from npurt_cpu.comm import SHARED_COPY_BYTES, CpuComm, CpuWindow, Vector, buffer_sizes, incoming_parts, reduce_into
+from npurt_cpu.comm import CpuComm, CpuWindow, Vector, buffer_sizes, incoming_parts, reduce_into
 from npurt_cpu.memory import Region
+from npurt_cpu.transport.local._copy import copy, uses_two_threads
 
 _INLINE_BYTES = 4096
 """Data up to this size rides in the header, which saves the closing exchange."""
 _ROUND_BYTES = 8 << 20
 """How much a rank reduces before the others collect it, while it is still in the cache."""
-_CORES = _system.usable_cores()
-
-
-def _copy(target: Vector, source: Vector, is_sender_idle: bool) -> None:
-    """A sender may not write its half into the receiver's memory, so a second thread uses its core instead."""
-    if is_sender_idle and target.size >= SHARED_COPY_BYTES:
-        half = target.size // 128 * 64
-        helper = threading.Thread(target=np.copyto, args=(target[half:], source[half:]), daemon=True)
-        with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
-            helper.start()
-            target[:half] = source[:half]
-            helper.join()
-            return
-    target[:] = source
 
 
 class DirectComm(CpuComm):
@@ -62,11 +46,11 @@ class DirectComm(CpuComm):
 
     def _fetch(self, transfer: Transfer, offered: Any) -> None:
         nbytes = transfer.size * transfer.dtype.itemsize
-        _copy(
-            self._memory.view(transfer.address, nbytes),
-            self._read(offered, 0, nbytes),
-            self._endpoint.member.size <= _CORES,
-        )
+        target, source = self._memory.view(transfer.address, nbytes), self._read(offered, 0, nbytes)
+        copy(target, source, two_threads=self._borrows_sender_core(transfer))
+
+    def _borrows_sender_core(self, transfer: Transfer) -> bool:
+        return uses_two_threads(transfer.size * transfer.dtype.itemsize, self._endpoint.member.size, receivers=1)
 
     def _run_collective(self, work: Collective, label: Label) -> None:
         endpoint = self._endpoint
@@ -75,6 +59,7 @@ class DirectComm(CpuComm):
         part = work.size * work.dtype.itemsize
         is_inline = work.kind != "all_to_all" and part * (size if "scatter" in work.kind else 1) <= _INLINE_BYTES
         is_partitioned = work.kind == "all_reduce" and not is_inline
+        two_threads = work.kind == "broadcast" and uses_two_threads(part, size, receivers=size - 1)
         regions: list[Region] = []
         data = (
             self._expose(work.send, send_bytes, regions, inline=is_inline),
@@ -104,11 +89,11 @@ class DirectComm(CpuComm):
             if recv_bytes:
                 reduce(out, rank * part if work.kind == "reduce_scatter" else 0)
         else:
-            is_root_idle = work.kind == "broadcast" and 2 * (size - 1) <= _CORES
             for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
-                _copy(out[target : target + nbytes], self._read(headers[source].data[0], offset, nbytes), is_root_idle)
+                incoming = self._read(headers[source].data[0], offset, nbytes)
+                copy(out[target : target + nbytes], incoming, two_threads=two_threads)
         if not is_inline:
-            endpoint.barrier(spin=bool(recv_bytes) or part < SHARED_COPY_BYTES)
+            endpoint.barrier(spin=not (two_threads and rank == work.root))
 
     def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
         window = CpuWindow(self._endpoint, self._memory, nbytes)
