@@ -31,7 +31,18 @@ from npurt_cpu.transport.local import DirectComm, LocalRendezvousServer, Rendezv
 
 class CpuDriver(Driver):
     seam_version = SEAM_VERSION
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(
+        {
+            Capability.HOST_ACCESS,
+            Capability.EVENT_TIMING,
+            Capability.VIRTUAL_MEMORY,
+            Capability.HOST_VIRTUAL_MEMORY,
+            Capability.COMMUNICATION,
+            Capability.WINDOWS,
+            Capability.SKIP_AFTER_FAILURE,
+            Capability.DIAGNOSIS,
+        }
+    )
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
