@@ -13,7 +13,6 @@ from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockErro
 from npurt_cpu._stream import CpuStream
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mailbox import Mailbox, Message
-from npurt_cpu.memory import Region
 
 ROUND, OFFER, RECEIPT = range(3)
 """The kinds of message: a step of a collective, a send that is ready, and word that it was received."""
@@ -85,9 +84,9 @@ class Endpoint:
             )
         )
 
-    def broadcast(self, body: Any, regions: Sequence[Region] = ()) -> None:
+    def broadcast(self, body: Any) -> None:
         """Post one step of a collective to every peer."""
-        self.mailbox.post(self.peers, (ROUND, self.rank, body), regions)
+        self.mailbox.post(self.peers, (ROUND, self.rank, body))
 
     def barrier(self, *, spin: bool = True) -> None:
         """Meet every peer. A peer that gave up on the way, and may have reused its buffers, fails it."""

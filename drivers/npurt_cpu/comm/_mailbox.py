@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from npurt_cpu.comm._exit_reason import ExitReason
-from npurt_cpu.memory import Region
 
 Message = tuple[Any, ...]
 
@@ -23,12 +22,10 @@ class Mailbox(ABC):
         """Peers known to have left. Whatever they sent before can still be received."""
         self.undeliverable: set[int] = set()
         """Peers that had left before a message reached them."""
-        self.regions: dict[int, Region] = {}
-        """What peers have shared, by identity."""
 
     @abstractmethod
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
-        """Send without blocking. A peer can reach `regions` by the time it has the message."""
+    def post(self, peers: Sequence[int], message: Message) -> None:
+        """Send without blocking."""
 
     @abstractmethod
     def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
@@ -49,5 +46,6 @@ class Mailbox(ABC):
         """Return the peers that have left by now, without receiving anything."""
         return dict(self.exit_reasons)
 
+    @abstractmethod
     def close(self) -> None:
-        self.regions = {}
+        """Release what the mailbox holds. It has been shut down, and no operation uses it any more."""

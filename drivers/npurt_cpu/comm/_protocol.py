@@ -19,7 +19,7 @@ from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import OFFER, RECEIPT, ROUND, Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
-from npurt_cpu.memory import Memory, Region
+from npurt_cpu.memory import Memory
 
 _MAX_PATH = 1000
 
@@ -44,7 +44,7 @@ class CpuComm(DriverComm):
     def _run_collective(self, work: Collective, label: Label) -> None: ...
 
     @abstractmethod
-    def _offer(self, transfer: Transfer) -> tuple[Any, Sequence[Region]]:
+    def _offer(self, transfer: Transfer) -> object:
         """Make a send's data available. Return what the receiver needs to fetch it."""
 
     @abstractmethod
@@ -117,13 +117,12 @@ class CpuComm(DriverComm):
         signature: str,
         label: Label,
         data: Any = None,
-        regions: Sequence[Region] = (),
         counts: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ) -> list[Header]:
         """Begin a collective: swap headers with every peer, and raise unless all describe one operation."""
         endpoint = self._endpoint
         own = Header(signature, label.site[0][-_MAX_PATH:], label.site[1], data, *counts)
-        endpoint.broadcast(own, regions)
+        endpoint.broadcast(own)
         rounds, offers = endpoint.received[ROUND], endpoint.received[OFFER]
         while late := [peer for peer in endpoint.peers if not rounds[peer]]:
             for peer in late:
@@ -153,8 +152,8 @@ class CpuComm(DriverComm):
 
         for transfer in transfers:
             if transfer.is_send:
-                data, regions = self._offer(transfer)
-                endpoint.mailbox.post([transfer.peer], (OFFER, rank, describe(transfer, data)), regions)
+                data = self._offer(transfer)
+                endpoint.mailbox.post([transfer.peer], (OFFER, rank, describe(transfer, data)))
                 receipts_due[transfer.peer] = receipts_due.get(transfer.peer, 0) + 1
             else:
                 receives.setdefault(transfer.peer, deque()).append(transfer)

@@ -8,15 +8,24 @@ read bounces, and its operation fails.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer
 from npurt_cpu._stream import CpuStream
-from npurt_cpu.comm import CpuComm, CpuWindow, Vector, buffer_sizes, incoming_parts, reduce_into
-from npurt_cpu.memory import Region
+from npurt_cpu.comm import (
+    CpuComm,
+    CpuWindow,
+    DeadlockDetector,
+    Endpoint,
+    Vector,
+    buffer_sizes,
+    incoming_parts,
+    reduce_into,
+)
+from npurt_cpu.memory import Memory
 from npurt_cpu.transport.local._copy import copy, uses_two_threads
+from npurt_cpu.transport.local._mailbox import LocalMailbox
 
 _INLINE_BYTES = 4096
 """Data up to this size rides in the header, which saves the closing exchange."""
@@ -24,27 +33,37 @@ _ROUND_BYTES = 8 << 20
 """How much a rank reduces before the others collect it, while it is still in the cache."""
 
 
+_Exposed = bytes | tuple[int, int]
+"""How a peer can read a buffer: its bytes, or the identity of its region and its offset there."""
+
+
 class DirectComm(CpuComm):
-    def _expose(self, address: int, nbytes: int, regions: list[Region], *, inline: bool) -> Any:
-        """Return how a peer can read a buffer: its bytes, or its region and offset."""
+    def __init__(self, endpoint: Endpoint, memory: Memory, detector: DeadlockDetector) -> None:
+        super().__init__(endpoint, memory, detector)
+        assert isinstance(endpoint.mailbox, LocalMailbox)
+        self._mailbox = endpoint.mailbox
+
+    def _expose(self, address: int, nbytes: int, peers: Sequence[int], *, inline: bool) -> _Exposed:
+        """Make a buffer readable by `peers`, and return what they need to `_read` it."""
         if inline or not nbytes:
             return self._memory.view(address, nbytes).tobytes()
         region = self._memory.locate(address)
-        regions.append(region)
+        self._mailbox.share(peers, region)
+        self._mailbox.regions[region.identity] = region  # a collective also reads this rank's own input
         return region.identity, address - region.origin
 
-    def _read(self, exposed: Any, offset: int, nbytes: int) -> Vector:
-        if type(exposed) is bytes:
+    def _read(self, exposed: _Exposed, offset: int, nbytes: int) -> Vector:
+        """Return a view of part of a buffer that some rank has exposed."""
+        if isinstance(exposed, bytes):
             return np.frombuffer(exposed, np.uint8, nbytes, offset)
-        offset += exposed[1]
-        return self._endpoint.mailbox.regions[exposed[0]].bytes[offset : offset + nbytes]
+        identity, start = exposed
+        return self._mailbox.regions[identity].bytes[start + offset : start + offset + nbytes]
 
-    def _offer(self, transfer: Transfer) -> tuple[Any, Sequence[Region]]:
-        regions: list[Region] = []
+    def _offer(self, transfer: Transfer) -> _Exposed:
         nbytes = transfer.size * transfer.dtype.itemsize
-        return self._expose(transfer.address, nbytes, regions, inline=nbytes <= _INLINE_BYTES), regions
+        return self._expose(transfer.address, nbytes, [transfer.peer], inline=nbytes <= _INLINE_BYTES)
 
-    def _fetch(self, transfer: Transfer, offered: Any) -> None:
+    def _fetch(self, transfer: Transfer, offered: _Exposed) -> None:
         nbytes = transfer.size * transfer.dtype.itemsize
         target, source = self._memory.view(transfer.address, nbytes), self._read(offered, 0, nbytes)
         copy(target, source, two_threads=self._borrows_sender_core(transfer))
@@ -60,14 +79,11 @@ class DirectComm(CpuComm):
         is_inline = work.kind != "all_to_all" and part * (size if "scatter" in work.kind else 1) <= _INLINE_BYTES
         is_partitioned = work.kind == "all_reduce" and not is_inline
         two_threads = work.kind == "broadcast" and uses_two_threads(part, size, receivers=size - 1)
-        regions: list[Region] = []
         data = (
-            self._expose(work.send, send_bytes, regions, inline=is_inline),
-            self._expose(work.recv, recv_bytes, regions, inline=False) if is_partitioned else None,
+            self._expose(work.send, send_bytes, endpoint.peers, inline=is_inline),
+            self._expose(work.recv, recv_bytes, endpoint.peers, inline=False) if is_partitioned else None,
         )
-        headers = self._exchange_headers(work.signature, label, data, regions, (work.send_counts, work.recv_counts))
-        for region in regions:
-            endpoint.mailbox.regions[region.identity] = region
+        headers = self._exchange_headers(work.signature, label, data, (work.send_counts, work.recv_counts))
         out = self._memory.view(work.recv, recv_bytes)
 
         def reduce(target: Vector, offset: int) -> None:
@@ -100,8 +116,9 @@ class DirectComm(CpuComm):
 
         def connect() -> None:
             own = window.region
-            headers = self._exchange_headers("Window", label, (own.identity, own.start - own.origin), [own])
-            regions = {**self._endpoint.mailbox.regions, own.identity: own}
+            self._mailbox.share(self._endpoint.peers, own)
+            headers = self._exchange_headers("Window", label, (own.identity, own.start - own.origin))
+            regions = {**self._mailbox.regions, own.identity: own}
             window.connect([(regions[header.data[0]], header.data[1]) for header in headers])
 
         self._submit(stream, connect, label)

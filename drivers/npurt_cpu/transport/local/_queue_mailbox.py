@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
-from npurt_cpu.comm import ExitReason, Mailbox, Message
+from npurt_cpu.comm import ExitReason, Message
 from npurt_cpu.memory import Region
+from npurt_cpu.transport.local._mailbox import LocalMailbox
 
 
 class SharedQueues:
@@ -18,7 +19,7 @@ class SharedQueues:
         self.regions: dict[int, Region] = {}
 
 
-class QueueMailbox(Mailbox):
+class QueueMailbox(LocalMailbox):
     def __init__(self, shared: SharedQueues, rank: int, size: int) -> None:
         super().__init__()
         self._shared = shared  # the rendezvous client holds it only weakly, for ranks that are still joining
@@ -27,9 +28,10 @@ class QueueMailbox(Mailbox):
         self.exit_reasons = shared.exit_reasons
         self.regions = shared.regions
 
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
-        for region in regions:
-            self.regions[region.identity] = region
+    def share(self, peers: Sequence[int], region: Region) -> None:
+        self.regions[region.identity] = region
+
+    def post(self, peers: Sequence[int], message: Message) -> None:
         for peer in peers:
             if peer in self.exit_reasons:
                 self.undeliverable.add(peer)

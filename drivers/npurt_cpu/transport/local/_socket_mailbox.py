@@ -13,15 +13,16 @@ from collections.abc import Collection, Sequence
 
 from npurt.errors import DriverError
 from npurt_cpu import _system
-from npurt_cpu.comm import MAX_MESSAGE, ExitReason, Mailbox, Message, decode, encode, new_encoder
+from npurt_cpu.comm import MAX_MESSAGE, ExitReason, Message, decode, encode, new_encoder
 from npurt_cpu.memory import Region
+from npurt_cpu.transport.local._mailbox import LocalMailbox
 
 _SPIN_SECONDS = 0.001
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(8)
 
 
-class SocketMailbox(Mailbox):
+class SocketMailbox(LocalMailbox):
     """Each rank reads one end of a socket pair, and all its peers hold the other end.
 
     So a wait is one `poll`, and a dead rank shows as a hang-up. A rank that leaves writes its reason the
@@ -43,13 +44,15 @@ class SocketMailbox(Mailbox):
         for fd in (inbox.fileno(), *self._peers):
             self._poller.register(fd, select.POLLIN)
 
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
+    def share(self, peers: Sequence[int], region: Region) -> None:
+        for peer in peers:
+            if (peer, region.identity) not in self._shared:
+                self._shared.add((peer, region.identity))
+                self._send(peer, encode(region.identity), region)
+
+    def post(self, peers: Sequence[int], message: Message) -> None:
         data = self._encode(message)
         for peer in peers:
-            for region in regions:
-                if (peer, region.identity) not in self._shared:
-                    self._shared.add((peer, region.identity))
-                    self._send(peer, encode(region.identity), region)
             self._send(peer, data, None)
 
     def _send(self, peer: int, data: bytes, region: Region | None) -> None:

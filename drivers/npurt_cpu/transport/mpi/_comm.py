@@ -17,7 +17,6 @@ from mpi4py import MPI
 from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
 from npurt.errors import UnsupportedError
 from npurt_cpu.comm import CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
-from npurt_cpu.memory import Region
 from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, backoff, detach
 
 _STAGE_BYTES = 16 << 20
@@ -36,12 +35,11 @@ class MpiComm(CpuComm):
     def create_window(self, stream: Any, nbytes: int, label: Label) -> DriverWindow:
         raise UnsupportedError("the MPI transport has no windows; run all ranks on one host, with the direct one")
 
-    def _offer(self, transfer: Transfer) -> tuple[Any, Sequence[Region]]:
+    def _offer(self, transfer: Transfer) -> None:
         data = self._memory.view(transfer.address, transfer.size * transfer.dtype.itemsize)
         for start in range(0, data.size, _STAGE_BYTES):
             stage = data[start : start + _STAGE_BYTES].copy()
             detach(self._comm.Isend([stage, MPI.BYTE], transfer.peer, DATA_TAG), stage)
-        return None, ()
 
     def _fetch(self, transfer: Transfer, offered: Any) -> None:
         out = self._memory.view(transfer.address, transfer.size * transfer.dtype.itemsize)

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from mpi4py import MPI
 
 from npurt_cpu.comm import ExitReason, Mailbox, Message, decode, encode
-from npurt_cpu.memory import Region
 
 CONTROL_TAG, DATA_TAG = 1, 2
 _EXIT = -1
@@ -65,7 +64,7 @@ class MpiMailbox(Mailbox):
         self.comm = comm
         self._own_exit_reason: ExitReason | None = None
 
-    def post(self, peers: Sequence[int], message: Message, regions: Sequence[Region] = ()) -> None:
+    def post(self, peers: Sequence[int], message: Message) -> None:
         for peer in peers:
             if peer in self.exit_reasons:
                 self.undeliverable.add(peer)
@@ -95,7 +94,6 @@ class MpiMailbox(Mailbox):
 
     def close(self) -> None:
         """Free the MPI communicator once every peer has left it, so that no late message finds its successor."""
-        super().close()
         with _lock:
             candidates = [*_awaiting_free, self]
             _awaiting_free.clear()
