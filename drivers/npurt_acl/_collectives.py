@@ -45,7 +45,8 @@ def plan_collective(stream: AclStream, work: Collective, member: Membership, lab
         return None
     part = work.size * work.dtype.itemsize
     send, recv = work.send, work.recv
-    send_bytes, recv_bytes = (part * (member.size if kind == wide else 1) for wide in ("reduce_scatter", "all_gather"))
+    send_bytes = part * member.size if kind == "reduce_scatter" else part
+    recv_bytes = part * member.size if kind == "all_gather" else part
     if kind != "all_reduce" and send and recv and send < recv + recv_bytes and recv < send + send_bytes:
         send = stream.scratch("input", send_bytes)  # only all-reduce is known to work in place
         stream.copy(send, work.send, send_bytes, CopyKind.DEVICE_TO_DEVICE, label)
@@ -53,7 +54,7 @@ def plan_collective(stream: AclStream, work: Collective, member: Membership, lab
         recv = stream.scratch("input", part)  # HCCL wants an output on every rank
     buffers = [acl.pointer(address) for address in ([send or recv] if kind == "broadcast" else [send, recv])]
     root = [work.root] if kind in ("reduce", "scatter", "broadcast") else []
-    if "reduce" not in kind:
+    if kind not in ("all_reduce", "reduce", "reduce_scatter"):
         return _FUNCTIONS[kind], (*buffers, _checked(part), acl.c.HCCL_DATA_TYPE_INT8, *root)
     name = work.dtype.name
     dtype = getattr(acl.c, f"HCCL_DATA_TYPE_{_TYPE_NAMES.get(name, name.upper())}", None)

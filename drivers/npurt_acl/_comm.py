@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class AclComm(DriverComm):
         self._lock = threading.RLock()
         self._operations: deque[_Operation] = deque()
         self._running_since: float | None = None
-        self._linked: set[object] = set()
+        self._linked: set[Hashable] = set()
 
         info, handle = acl.ffi.new("HcclRootInfo *"), acl.ffi.new("HcclComm *")
         if len(root_info) != acl.ffi.sizeof("HcclRootInfo"):
@@ -59,9 +59,11 @@ class AclComm(DriverComm):
         self._queue(stream, plan_collective(stream, work, self._member, label), (work.kind, work.root), label)
 
     def transfer(self, stream: AclStream, transfers: Sequence[Transfer], label: Label) -> None:
-        self._queue(stream, plan_transfers(stream, transfers), frozenset(item[:2] for item in transfers), label)
+        self._queue(
+            stream, plan_transfers(stream, transfers), frozenset((item.is_send, item.peer) for item in transfers), label
+        )
 
-    def _queue(self, stream: AclStream, call: Call | None, links: object, label: Label) -> None:
+    def _queue(self, stream: AclStream, call: Call | None, links: Hashable, label: Label) -> None:
         if self.error is not None:
             raise self.error
         if call is None:

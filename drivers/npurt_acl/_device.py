@@ -47,9 +47,8 @@ class AclDevice:
                 self._destroy_event(spares.popleft())
             return spares.popleft()
         except IndexError:
-            event = acl.get(
-                "aclrtCreateEventExWithFlag", "aclrtEvent", acl.c.ACL_EVENT_SYNC | acl.c.ACL_EVENT_TIME_LINE * timing
-            )
+            flags = acl.c.ACL_EVENT_SYNC | acl.c.ACL_EVENT_TIME_LINE if timing else acl.c.ACL_EVENT_SYNC
+            event = acl.get("aclrtCreateEventExWithFlag", "aclrtEvent", flags)
             self._events.add(event)
             return event
 

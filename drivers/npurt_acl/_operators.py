@@ -87,5 +87,6 @@ def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:
             return
         b = call.tensor(work.b, work.size, work.dtype) if work.scalar is None else call.scalar(work.scalar.item())
         alpha = [call.scalar(1)] if work.op in ("add", "subtract") else []
-        operator = "Inplace" * (not out) + _OPERATORS[work.op] + "s" * (work.scalar is not None)
-        call.run(operator, a, b, *alpha, *out)
+        prefix = "" if out else "Inplace"
+        suffix = "" if work.scalar is None else "s"
+        call.run(f"{prefix}{_OPERATORS[work.op]}{suffix}", a, b, *alpha, *out)

@@ -60,7 +60,7 @@ class CpuDriver(Driver):
         chip = self.settings.cpu_chip
         if chip == "generic":
             return DeviceInfo("simulated NPU", CHIPS["a2"], advisory=True)
-        return DeviceInfo(f"simulated Ascend {CHIPS[chip].name}", CHIPS[chip], block_padding=32 * (chip != "950"))
+        return DeviceInfo(f"simulated Ascend {CHIPS[chip].name}", CHIPS[chip], block_padding=0 if chip == "950" else 32)
 
     def virtual_memory(self, device: int | None) -> Memory:
         if device not in self._memories:

@@ -3,7 +3,7 @@
 from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
-from npurt_cpu.comm._layout import buffer_sizes, incoming_parts
+from npurt_cpu.comm._layout import REDUCTIONS, buffer_sizes, incoming_parts
 from npurt_cpu.comm._mailbox import Mailbox, Message
 from npurt_cpu.comm._membership import USED_UP, JoinRequest, JoinTable, RootPayload, raise_if_refused, refusal
 from npurt_cpu.comm._protocol import CpuComm
@@ -14,6 +14,7 @@ from npurt_cpu.comm._wire import MAX_MESSAGE, MAX_RANKS, decode, encode, new_enc
 __all__ = [
     "MAX_MESSAGE",
     "MAX_RANKS",
+    "REDUCTIONS",
     "USED_UP",
     "CpuComm",
     "CpuWindow",

@@ -16,7 +16,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from npurt.driver import format_ranks
 from npurt_cpu import _system
@@ -43,6 +43,22 @@ class Node(NamedTuple):
     """True for a host, which can go on as soon as one of its threads can."""
 
 
+class _Report(NamedTuple):
+    """One process's part of the wait-for graph."""
+
+    time: float
+    nodes: dict[str, Node]
+
+
+class _Verdict(NamedTuple):
+    """A finding that one stream is deadlocked."""
+
+    blocked_since: float
+    """This tells the wait in question from the stream's later ones."""
+    time: float
+    text: str
+
+
 class DeadlockDetector:
     def __init__(self) -> None:
         self.identity = secrets.token_hex(6)
@@ -52,10 +68,10 @@ class DeadlockDetector:
         self._lock = threading.Lock()
         self._graph_file: BinaryIO | None = None
         self._endpoints: dict[Endpoint, list[BinaryIO]] = {}
-        self._reports: dict[str, Any] = {}
-        """By process: when it looked, and its nodes."""
-        self._verdicts: dict[str, Any] = {}
-        """By stream: since when it was blocked, when it was judged, and the cycle in words."""
+        self._reports: dict[str, _Report] = {}
+        """The newest report of each process."""
+        self._verdicts: dict[str, _Verdict] = {}
+        """By stream. They travel with the reports, so that every rank in a cycle raises even if another leaves first."""
         self._refreshed = 0.0
 
     def graph_file(self) -> BinaryIO:
@@ -94,11 +110,11 @@ class DeadlockDetector:
             if refresh or now - self._refreshed >= _REFRESH_SECONDS:
                 self._refreshed = now
                 self._read_graph_files(now)
-                self._reports[self.identity] = (now, dict(self._local_nodes(now)))
+                self._reports[self.identity] = _Report(now, dict(self._local_nodes(now)))
                 self._find_deadlocks(now)
                 self._write_graph_file()
-            since, _, text = self._verdicts.get(key, (None, None, None))
-        return str(text) if since == endpoint.stall.since else None
+            verdict = self._verdicts.get(key)
+        return verdict.text if verdict is not None and verdict.blocked_since == endpoint.stall.since else None
 
     def _key(self, stream: CpuStream) -> str:
         return f"{self.identity}/stream {stream.native_handle}"
@@ -139,12 +155,14 @@ class DeadlockDetector:
                 yield stands_for, Node(text, stall.since, stall.checked, needs)
 
     def _find_deadlocks(self, now: float) -> None:
-        nodes = {key: Node(*node) for _, report in self._reports.values() for key, node in report.items()}
+        # A peer's nodes are decoded as plain tuples.
+        nodes = {key: Node(*node) for report in self._reports.values() for key, node in report.nodes.items()}
         for age in _AGES:
             stuck = find_stuck({key: node for key, node in nodes.items() if node.since <= now - age <= node.until})
             for key, node in stuck.items():
-                if node.text and self._verdicts.get(key, (None,))[0] != node.since:
-                    self._verdicts[key] = (node.since, now, _describe(key, stuck))
+                verdict = self._verdicts.get(key)
+                if node.text and (verdict is None or verdict.blocked_since != node.since):
+                    self._verdicts[key] = _Verdict(node.since, now, _describe(key, stuck))
 
     def _read_graph_files(self, now: float) -> None:
         for graph_file in (graph_file for graph_files in self._endpoints.values() for graph_file in graph_files):
@@ -153,10 +171,16 @@ class DeadlockDetector:
             data = os.pread(graph_file.fileno(), min(size, _MAX_GRAPH_BYTES), _HEADER.size)
             if size and zlib.crc32(data) == checksum:  # otherwise it is empty, or being rewritten
                 reports, verdicts = decode(data)
-                for known, news in ((self._reports, reports), (self._verdicts, verdicts)):
-                    known.update({key: item for key, item in news.items() if item[0] > known.get(key, (0,))[0]})
-        self._reports = {key: item for key, item in self._reports.items() if now - item[0] < _RETENTION_SECONDS}
-        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item[1] < _RETENTION_SECONDS}
+                for key, fields in reports.items():
+                    report, known_report = _Report(*fields), self._reports.get(key)
+                    if known_report is None or report.time > known_report.time:
+                        self._reports[key] = report
+                for key, fields in verdicts.items():
+                    verdict, known_verdict = _Verdict(*fields), self._verdicts.get(key)
+                    if known_verdict is None or verdict.blocked_since > known_verdict.blocked_since:
+                        self._verdicts[key] = verdict
+        self._reports = {key: item for key, item in self._reports.items() if now - item.time < _RETENTION_SECONDS}
+        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item.time < _RETENTION_SECONDS}
 
     def _write_graph_file(self) -> None:
         data = encode((self._reports, self._verdicts))

@@ -84,7 +84,7 @@ class Endpoint:
             )
         )
 
-    def broadcast(self, body: Any) -> None:
+    def broadcast(self, body: object) -> None:
         """Post one step of a collective to every peer."""
         self.mailbox.post(self.peers, (ROUND, self.rank, body))
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from npurt_cpu.comm._exit_reason import ExitReason
 
-Message = tuple[Any, ...]
+Message = tuple[int, int, Any]
+"""A kind, the sender's rank, and a body that msgpack can encode."""
 
 
 class Mailbox(ABC):

@@ -100,7 +100,7 @@ def refusal(error: CommError) -> bytes:
     return encode(("refused", type(error).__name__, str(error)[:8000]))
 
 
-def raise_if_refused(reply: Any) -> None:
+def raise_if_refused(reply: tuple[Any, ...]) -> None:
     if reply[0] == "refused":
         kind = getattr(errors, reply[1], CommError)
         raise (kind if issubclass(kind, CommError) else CommError)(reply[2])

@@ -19,6 +19,8 @@ class Header(NamedTuple):
     """How to get at its buffers. The transport decides what that takes."""
     send_counts: Sequence[int] = ()
     recv_counts: Sequence[int] = ()
+    contents: str = ""
+    """For a send or a receive: the element count and dtype, on which the two must agree."""
 
 
 def disagreement(headers: dict[int, Header]) -> MismatchError:

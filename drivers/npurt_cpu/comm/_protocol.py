@@ -116,7 +116,7 @@ class CpuComm(DriverComm):
         self,
         signature: str,
         label: Label,
-        data: Any = None,
+        data: object = None,
         counts: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ) -> list[Header]:
         """Begin a collective: swap headers with every peer, and raise unless all describe one operation."""
@@ -144,11 +144,10 @@ class CpuComm(DriverComm):
         receives: dict[int, deque[Transfer]] = {}
         lends_core = transfers[0].is_send and self._borrows_sender_core(transfers[0])
 
-        def describe(transfer: Transfer, data: Any = None) -> Header:
+        def describe(transfer: Transfer, data: object = None) -> Header:
             verb = "send to" if transfer.is_send else "recv from"
-            return Header(
-                f"{verb} rank {transfer.peer} of {_contents(transfer.size, transfer.dtype)}", file, line, data
-            )
+            contents = _contents(transfer.size, transfer.dtype)
+            return Header(f"{verb} rank {transfer.peer} of {contents}", file, line, data, contents=contents)
 
         for transfer in transfers:
             if transfer.is_send:
@@ -162,7 +161,7 @@ class CpuComm(DriverComm):
             for peer, waiting in receives.items():
                 while waiting and received[OFFER][peer]:
                     transfer, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
-                    if not offer.signature.endswith(f" of {_contents(transfer.size, transfer.dtype)}"):
+                    if offer.contents != _contents(transfer.size, transfer.dtype):
                         raise disagreement({rank: describe(transfer), peer: offer})
                     self._fetch(transfer, offer.data)
                     endpoint.mailbox.post([peer], (RECEIPT, rank, None))

@@ -47,7 +47,8 @@ class Region:
         self._file = file
         closers: list[BinaryIO | socket.socket] = [file] if doorbell is None else [file, doorbell]
         weakref.finalize(self, lambda: [descriptor.close() for descriptor in closers]).atexit = False
-        self._mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ | mmap.PROT_WRITE * writable)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
+        self._mapping = mmap.mmap(file.fileno(), 0, prot=protection)
         _system.exclude_from_core_dumps(self._mapping)
         self.bytes = np.frombuffer(self._mapping, np.uint8)
         self.origin = address_of(self.bytes)

@@ -14,6 +14,7 @@ import numpy as np
 from npurt.driver import Collective, DriverWindow, Label, Transfer
 from npurt_cpu._stream import CpuStream
 from npurt_cpu.comm import (
+    REDUCTIONS,
     CpuComm,
     CpuWindow,
     DeadlockDetector,
@@ -76,7 +77,8 @@ class DirectComm(CpuComm):
         rank, size = endpoint.rank, endpoint.member.size
         send_bytes, recv_bytes = buffer_sizes(work, rank, size)
         part = work.size * work.dtype.itemsize
-        is_inline = work.kind != "all_to_all" and part * (size if "scatter" in work.kind else 1) <= _INLINE_BYTES
+        largest_input = part * size if work.kind in ("scatter", "reduce_scatter") else part
+        is_inline = work.kind != "all_to_all" and largest_input <= _INLINE_BYTES  # the same on every rank
         is_partitioned = work.kind == "all_reduce" and not is_inline
         two_threads = work.kind == "broadcast" and uses_two_threads(part, size, receivers=size - 1)
         data = (
@@ -101,7 +103,7 @@ class DirectComm(CpuComm):
                 for peer in endpoint.peers:
                     low, high = cuts[peer], cuts[peer + 1]
                     out[low:high] = self._read(headers[peer].data[1], low, high - low)
-        elif "reduce" in work.kind:
+        elif work.kind in REDUCTIONS:
             if recv_bytes:
                 reduce(out, rank * part if work.kind == "reduce_scatter" else 0)
         else:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
 from npurt.errors import UnsupportedError
-from npurt_cpu.comm import CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
+from npurt_cpu._stream import CpuStream
+from npurt_cpu.comm import REDUCTIONS, CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
 from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, backoff, detach
 
 _STAGE_BYTES = 16 << 20
@@ -32,7 +32,7 @@ class MpiComm(CpuComm):
         assert isinstance(mailbox, MpiMailbox)
         return mailbox.comm
 
-    def create_window(self, stream: Any, nbytes: int, label: Label) -> DriverWindow:
+    def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
         raise UnsupportedError("the MPI transport has no windows; run all ranks on one host, with the direct one")
 
     def _offer(self, transfer: Transfer) -> None:
@@ -41,7 +41,7 @@ class MpiComm(CpuComm):
             stage = data[start : start + _STAGE_BYTES].copy()
             detach(self._comm.Isend([stage, MPI.BYTE], transfer.peer, DATA_TAG), stage)
 
-    def _fetch(self, transfer: Transfer, offered: Any) -> None:
+    def _fetch(self, transfer: Transfer, offered: None) -> None:
         out = self._memory.view(transfer.address, transfer.size * transfer.dtype.itemsize)
         for start in range(0, out.size, _STAGE_BYTES):
             stage = np.empty_like(out[start : start + _STAGE_BYTES])
@@ -54,7 +54,7 @@ class MpiComm(CpuComm):
         send_bytes, recv_bytes = buffer_sizes(work, rank, size)
         data, out = self._memory.view(work.send, send_bytes), self._memory.view(work.recv, recv_bytes)
         step = _STAGE_BYTES // size // 64 * 64
-        if "reduce" in work.kind:
+        if work.kind in REDUCTIONS:
             self._reduce(work, data, out, step)
             return
         plans = [incoming_parts(work, target, [header.send_counts for header in headers]) for target in range(size)]
@@ -65,7 +65,7 @@ class MpiComm(CpuComm):
                     outgoing[target] = data[offset : offset + nbytes]
                 if target == rank:
                     incoming[source] = out[position : position + nbytes]
-        for start in range(0, max((part[3] for plan in plans for part in plan), default=0), step):
+        for start in range(0, max((part.nbytes for plan in plans for part in plan), default=0), step):
             targets = [part[start : start + step] for part in incoming]
             arrived = self._all_to_all(
                 [part[start : start + step] for part in outgoing], [part.size for part in targets]

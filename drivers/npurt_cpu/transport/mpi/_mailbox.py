@@ -79,7 +79,7 @@ class MpiMailbox(Mailbox):
                 message: Message = decode(data)
                 if message[0] != _EXIT:
                     return message
-                self.exit_reasons[source] = ExitReason(*message[1])
+                self.exit_reasons[source] = ExitReason(*message[2])
                 deadline = 0  # only what has arrived already can still matter
             elif time.monotonic() >= deadline or self._own_exit_reason is not None:
                 break
@@ -90,7 +90,7 @@ class MpiMailbox(Mailbox):
         if not MPI.Is_finalized():
             for peer in range(self.comm.size):
                 if peer != self.comm.rank:
-                    send_detached(self.comm, encode((_EXIT, reason)), peer, CONTROL_TAG)
+                    send_detached(self.comm, encode((_EXIT, self.comm.rank, reason)), peer, CONTROL_TAG)
 
     def close(self) -> None:
         """Free the MPI communicator once every peer has left it, so that no late message finds its successor."""
