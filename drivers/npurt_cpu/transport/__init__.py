@@ -1,5 +1,6 @@
 """How ranks meet, and how their bytes move."""
 
-from npurt_cpu.transport._rendezvous import NEEDS_MPI, RendezvousServer
+from npurt_cpu.transport._interface import NEEDS_MPI, RendezvousServer
+from npurt_cpu.transport._polling import backoff
 
-__all__ = ["NEEDS_MPI", "RendezvousServer"]
+__all__ = ["NEEDS_MPI", "RendezvousServer", "backoff"]

@@ -17,7 +17,9 @@ from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
 from npurt.errors import UnsupportedError
 from npurt_cpu._stream import CpuStream
 from npurt_cpu.comm import REDUCTIONS, CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
-from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox, backoff, detach
+from npurt_cpu.transport import backoff
+from npurt_cpu.transport.mpi._mailbox import DATA_TAG, MpiMailbox
+from npurt_cpu.transport.mpi._requests import detach
 
 _STAGE_BYTES = 16 << 20
 _NOTHING = np.empty(0, np.uint8)

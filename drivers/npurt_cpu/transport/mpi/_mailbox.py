@@ -2,60 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from mpi4py import MPI
 
 from npurt_cpu.comm import ExitReason, Mailbox, Message, decode, encode
+from npurt_cpu.transport import backoff
+from npurt_cpu.transport.mpi._requests import send_detached, try_receive
 
 CONTROL_TAG, DATA_TAG = 1, 2
 _EXIT = -1
 
 _lock = threading.Lock()
-_in_flight: list[tuple[MPI.Request, object]] = []
-"""Requests that nobody waits for, with the buffers that MPI may use until they complete."""
 _awaiting_free: list[MpiMailbox] = []
 """Closed mailboxes that a peer may still write to."""
-
-
-def backoff() -> Iterator[None]:
-    """Pace a polling loop: eagerly at first, and then sleeping for up to 5 ms."""
-    began = time.monotonic()
-    while True:
-        yield
-        waited = time.monotonic() - began
-        time.sleep(0 if waited < 0.02 else min(waited / 50, 0.005))
-
-
-def detach(request: MPI.Request, buffers: object) -> None:
-    with _lock:
-        _in_flight.append((request, buffers))
-    _reap()
-
-
-@atexit.register  # MPI complains at its end of requests that were never tested
-def _reap() -> None:
-    with _lock:
-        if not MPI.Is_finalized():
-            _in_flight[:] = [entry for entry in _in_flight if not entry[0].Test()]
-
-
-def send_detached(comm: MPI.Comm, data: bytes, peer: int, tag: int) -> None:
-    detach(comm.Isend([data, MPI.BYTE], peer, tag), data)
-
-
-def try_receive(comm: MPI.Comm, tag: int) -> tuple[int, bytes]:
-    """Return the source and bytes of a message that has arrived; the bytes are empty if none has."""
-    status = MPI.Status()
-    message = comm.Improbe(MPI.ANY_SOURCE, tag, status)
-    if message is None:
-        return -1, b""
-    data = bytearray(status.Get_count(MPI.BYTE))
-    message.Recv([data, MPI.BYTE])
-    return status.Get_source(), bytes(data)
 
 
 class MpiMailbox(Mailbox):

@@ -11,8 +11,9 @@ from mpi4py import MPI
 
 from npurt.errors import CommError, CommTimeoutError, MismatchError
 from npurt_cpu.comm import USED_UP, JoinRequest, JoinTable, RootPayload, decode, encode, raise_if_refused, refusal
-from npurt_cpu.transport import NEEDS_MPI, RendezvousServer
-from npurt_cpu.transport.mpi._mailbox import MpiMailbox, backoff, send_detached, try_receive
+from npurt_cpu.transport import NEEDS_MPI, RendezvousServer, backoff
+from npurt_cpu.transport.mpi._mailbox import MpiMailbox
+from npurt_cpu.transport.mpi._requests import send_detached, try_receive
 
 _TIMEOUT_SLACK_SECONDS = 2.0
 _used_tokens: set[bytes] = set()
