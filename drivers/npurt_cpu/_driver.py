@@ -23,10 +23,15 @@ from npurt.driver import (
 from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Fault
-from npurt_cpu.comm import MAX_RANKS, CpuComm, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
+from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
 from npurt_cpu.memory import Memory
-from npurt_cpu.transport import NEEDS_MPI, RendezvousServer
-from npurt_cpu.transport.local import DirectComm, LocalRendezvousServer, RendezvousClient
+from npurt_cpu.transport import (
+    RendezvousServer,
+    Transport,
+    TransportUnavailableError,
+    default_transport,
+    load_transport,
+)
 
 
 class CpuDriver(Driver):
@@ -50,7 +55,7 @@ class CpuDriver(Driver):
         self._memories: dict[int | None, Memory] = {}
         self._uncleared: dict[Label, Fault] = {}
         self._detector = DeadlockDetector()
-        self._client = RendezvousClient()
+        self._transports: dict[str, Transport] = {}
         self._servers: set[RendezvousServer] = set()
 
     def device_count(self) -> int:
@@ -95,15 +100,13 @@ class CpuDriver(Driver):
             del self._uncleared[label]
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
-        server: RendezvousServer
-        if (self.settings.cpu_transport or ("mpi" if spans_hosts else "direct")) == "direct":
-            server = LocalRendezvousServer()
-        else:
-            try:
-                from npurt_cpu.transport.mpi import MpiRendezvousServer
-            except (ImportError, RuntimeError):  # mpi4py raises the second when it finds no MPI library
-                return encode(RootPayload("mpi", "", "", b""))  # so that every rank gets the error, on joining
-            server = MpiRendezvousServer()
+        name = self.settings.cpu_transport or default_transport(spans_hosts)
+        try:
+            transport = self._transport(name)
+        except TransportUnavailableError:
+            # Raising here would leave the other ranks waiting for a root info. This way each fails in `join`.
+            return encode(RootPayload(name, "", "", b""))
+        server = transport.start_server()
         self._servers -= {other for other in list(self._servers) if other.is_done}
         self._servers.add(server)
         return encode(server.root)
@@ -112,34 +115,35 @@ class CpuDriver(Driver):
         root = RootPayload.parse(root_info)
         if member.size > MAX_RANKS:
             raise UnsupportedError(f"size is {member.size}, but the cpu driver takes {MAX_RANKS} ranks at most")
-        device = f"device {self._physical[member.device]} of host {_system.host_identity()}"
-        site = format_site(label.site)[-1000:].encode(errors="backslashreplace").decode()
-        buffer_size_mb = member.buffer_size_mb or 0
-        request = JoinRequest(
-            root.token,
-            member.rank,
-            member.size,
-            buffer_size_mb,
-            member.timeout,
-            device,
-            self._detector.identity,
-            site,
-        )
-        kind: type[CpuComm] = DirectComm
-        if root.transport == "direct":
-            mailbox, graph_files = self._client.join(root, request, self._detector.graph_file(), member.creator)
-        else:
-            try:
-                from npurt_cpu.transport.mpi import MpiComm, join_over_mpi
-            except (ImportError, RuntimeError) as error:
-                raise CommError(f"rank {member.rank} cannot load MPI ({error}); {NEEDS_MPI}") from error
-            kind, mailbox, graph_files = MpiComm, join_over_mpi(root, request), []
-        endpoint = Endpoint(hashlib.sha256(root.token).hexdigest()[:12], member, mailbox, self._detector)
-        self._detector.add(endpoint, graph_files)
+        try:
+            transport = self._transport(root.transport)
+        except TransportUnavailableError as error:
+            raise CommError(f"rank {member.rank} {error}") from error.__cause__
+        connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
+        identity = hashlib.sha256(root.token).hexdigest()[:12]  # the same on every rank, without revealing the token
+        endpoint = Endpoint(identity, member, connection.mailbox, self._detector)
+        self._detector.add(endpoint, connection.peer_graph_files)
         self._detector.note_user(member.device)
-        return kind(endpoint, self.virtual_memory(member.device), self._detector)
+        return transport.comm_class(endpoint, self.virtual_memory(member.device), self._detector)
 
     def close(self) -> None:
         for server in list(self._servers):
             server.close()
         self._detector.close()
+
+    def _transport(self, name: str) -> Transport:
+        if name not in self._transports:
+            self._transports.setdefault(name, load_transport(name))  # ranks that are threads must get the same one
+        return self._transports[name]
+
+    def _join_request(self, root: RootPayload, member: Membership, label: Label) -> JoinRequest:
+        return JoinRequest(
+            token=root.token,
+            rank=member.rank,
+            size=member.size,
+            buffer_size_mb=member.buffer_size_mb or 0,
+            timeout=member.timeout,
+            device=f"device {self._physical[member.device]} of host {_system.host_identity()}",
+            process=self._detector.identity,
+            site=format_site(label.site)[-1000:].encode(errors="backslashreplace").decode(),
+        )

@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
 from npurt.driver import format_ranks
@@ -67,7 +67,7 @@ class DeadlockDetector:
         """By device: the threads that have used its communicators."""
         self._lock = threading.Lock()
         self._graph_file: BinaryIO | None = None
-        self._endpoints: dict[Endpoint, list[BinaryIO]] = {}
+        self._endpoints: dict[Endpoint, Sequence[BinaryIO]] = {}
         self._reports: dict[str, _Report] = {}
         """The newest report of each process."""
         self._verdicts: dict[str, _Verdict] = {}
@@ -84,7 +84,7 @@ class DeadlockDetector:
         if users.get(threading.get_ident()) is not thread:
             users[threading.get_ident()] = thread
 
-    def add(self, endpoint: Endpoint, peer_graph_files: list[BinaryIO]) -> None:
+    def add(self, endpoint: Endpoint, peer_graph_files: Sequence[BinaryIO]) -> None:
         with self._lock:
             self._endpoints[endpoint] = peer_graph_files
 

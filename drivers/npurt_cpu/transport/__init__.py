@@ -1,7 +1,69 @@
-"""How ranks meet, and how their bytes move."""
+"""Transports: how the ranks of a communicator meet, and how their bytes move.
 
-from npurt_cpu.transport._interface import NEEDS_MPI, RendezvousServer
+To add one, implement `Transport` in a subpackage, list it in `_TRANSPORTS`, and add its name to the choices of
+`NPURT_CPU_TRANSPORT` in `npurt.config`. A subpackage is imported only when its transport is first used, because
+importing mpi4py initialises MPI.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import NamedTuple
+
+from npurt_cpu.transport._interface import Connection, RendezvousServer, Transport
 from npurt_cpu.transport._polling import backoff
 from npurt_cpu.transport._staged import StagedComm
 
-__all__ = ["NEEDS_MPI", "RendezvousServer", "StagedComm", "backoff"]
+__all__ = [
+    "NEEDS_MPI",
+    "Connection",
+    "RendezvousServer",
+    "StagedComm",
+    "Transport",
+    "TransportUnavailableError",
+    "backoff",
+    "default_transport",
+    "load_transport",
+]
+
+NEEDS_MPI = (
+    'across hosts the cpu driver runs on MPI: install it with `pip install ".[mpi]"` in npurt\'s folder, start '
+    "the ranks with mpiexec, and use Communicator.from_env() or NPURT_CPU_TRANSPORT=mpi"
+)
+
+
+class _Entry(NamedTuple):
+    """Where a transport's class is, and what to say if it cannot be imported."""
+
+    package: str
+    class_name: str
+    library: str
+    advice: str
+
+
+_TRANSPORTS = {
+    "direct": _Entry("npurt_cpu.transport.local", "LocalTransport", "the direct transport", "reinstall npurt"),
+    "mpi": _Entry("npurt_cpu.transport.mpi", "MpiTransport", "MPI", NEEDS_MPI),
+}
+
+
+class TransportUnavailableError(Exception):
+    """A transport cannot be used in this process. The text follows "rank N", and says what to do."""
+
+
+def default_transport(spans_hosts: bool) -> str:
+    """Return the name of the transport to use when `NPURT_CPU_TRANSPORT` is not set."""
+    return "mpi" if spans_hosts else "direct"
+
+
+def load_transport(name: str) -> Transport:
+    """Import a transport and return a new instance of it, or raise `TransportUnavailableError`."""
+    entry = _TRANSPORTS.get(name)
+    if entry is None:
+        raise TransportUnavailableError(f"has no transport {name!r}; install the same npurt for every rank")
+    try:
+        package = importlib.import_module(entry.package)
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second when it finds no MPI library
+        raise TransportUnavailableError(f"cannot load {entry.library} ({error}); {entry.advice}") from error
+    transport: Transport = getattr(package, entry.class_name)()
+    return transport

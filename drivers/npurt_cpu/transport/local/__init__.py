@@ -1,7 +1,5 @@
-"""The transport within one host."""
+"""The `direct` transport, for one host: ranks meet on a Unix socket and read each other's memory in place."""
 
-from npurt_cpu.transport.local._client import RendezvousClient
-from npurt_cpu.transport.local._direct import DirectComm
-from npurt_cpu.transport.local._server import LocalRendezvousServer
+from npurt_cpu.transport.local._transport import LocalTransport
 
-__all__ = ["DirectComm", "LocalRendezvousServer", "RendezvousClient"]
+__all__ = ["LocalTransport"]

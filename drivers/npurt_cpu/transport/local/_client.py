@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from npurt.errors import CommError, CommTimeoutError, DriverError, PeerError
 from npurt_cpu import _system
-from npurt_cpu.comm import MAX_MESSAGE, USED_UP, JoinRequest, Mailbox, RootPayload, decode, encode, raise_if_refused
-from npurt_cpu.transport import NEEDS_MPI
+from npurt_cpu.comm import MAX_MESSAGE, USED_UP, JoinRequest, RootPayload, decode, encode, raise_if_refused
+from npurt_cpu.transport import NEEDS_MPI, Connection
 from npurt_cpu.transport.local._queue_mailbox import QueueMailbox, SharedQueues
 from npurt_cpu.transport.local._socket_mailbox import SocketMailbox
 
@@ -26,9 +26,7 @@ class RendezvousClient:
         self._lock = threading.Lock()
         self._shared_queues: weakref.WeakValueDictionary[bytes, SharedQueues] = weakref.WeakValueDictionary()
 
-    def join(
-        self, root: RootPayload, request: JoinRequest, graph_file: BinaryIO, creator: int | None
-    ) -> tuple[Mailbox, list[BinaryIO]]:
+    def join(self, root: RootPayload, request: JoinRequest, graph_file: BinaryIO, creator: int | None) -> Connection:
         """Block until all ranks are there. Return this rank's mailbox, and the other processes' graph_files."""
         if root.host != _system.host_identity():
             raise CommError(
@@ -57,9 +55,9 @@ class RendezvousClient:
                     f"rank {request.rank} cannot join at {request.site}: {error}; see `ulimit -n`"
                 ) from error
             if not senders:
-                return QueueMailbox(shared, request.rank, request.size), []
+                return Connection(QueueMailbox(shared, request.rank, request.size))
             unless_kept.pop_all()
-        return SocketMailbox(inbox, {**senders, request.rank: own_sender}, request.rank), graph_files
+        return Connection(SocketMailbox(inbox, {**senders, request.rank: own_sender}, request.rank), graph_files)
 
 
 def _request_descriptors(
