@@ -6,6 +6,7 @@ from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._layout import REDUCTIONS, buffer_sizes, incoming_parts
 from npurt_cpu.comm._mailbox import Mailbox, Message
 from npurt_cpu.comm._membership import USED_UP, JoinRequest, JoinTable, RootPayload, raise_if_refused, refusal
+from npurt_cpu.comm._mismatch import Header
 from npurt_cpu.comm._protocol import CpuComm
 from npurt_cpu.comm._reduce import Vector, reduce_into
 from npurt_cpu.comm._window import CpuWindow
@@ -21,6 +22,7 @@ __all__ = [
     "DeadlockDetector",
     "Endpoint",
     "ExitReason",
+    "Header",
     "JoinRequest",
     "JoinTable",
     "Mailbox",

@@ -19,6 +19,7 @@ from npurt_cpu.comm import (
     CpuWindow,
     DeadlockDetector,
     Endpoint,
+    Header,
     Vector,
     buffer_sizes,
     incoming_parts,
@@ -81,37 +82,46 @@ class DirectComm(CpuComm):
         is_inline = work.kind != "all_to_all" and largest_input <= _INLINE_BYTES  # the same on every rank
         is_partitioned = work.kind == "all_reduce" and not is_inline
         two_threads = work.kind == "broadcast" and uses_two_threads(part, size, receivers=size - 1)
-        data = (
+        data = (  # the input, and the output if peers will read that too
             self._expose(work.send, send_bytes, endpoint.peers, inline=is_inline),
             self._expose(work.recv, recv_bytes, endpoint.peers, inline=False) if is_partitioned else None,
         )
         headers = self._exchange_headers(work.signature, label, data, (work.send_counts, work.recv_counts))
         out = self._memory.view(work.recv, recv_bytes)
-
-        def reduce(target: Vector, offset: int) -> None:
-            sources = [self._read(header.data[0], offset, target.size).view(work.dtype) for header in headers]
-            reduce_into(target.view(work.dtype), sources, work.op)
-
         if is_partitioned:
-            # Each rank reduces its share of a round, and then collects the others' shares from their outputs.
-            for start in range(0, part, _ROUND_BYTES * size):
-                length = min(part - start, _ROUND_BYTES * size)
-                share = -(-length // (64 * size)) * 64
-                cuts = [start + min(index * share, length) for index in range(size + 1)]
-                reduce(out[cuts[rank] : cuts[rank + 1]], cuts[rank])
-                endpoint.barrier()
-                for peer in endpoint.peers:
-                    low, high = cuts[peer], cuts[peer + 1]
-                    out[low:high] = self._read(headers[peer].data[1], low, high - low)
+            self._all_reduce_in_shares(work, headers, out)
         elif work.kind in REDUCTIONS:
             if recv_bytes:
-                reduce(out, rank * part if work.kind == "reduce_scatter" else 0)
+                self._reduce(work, headers, out, rank * part if work.kind == "reduce_scatter" else 0)
         else:
             for source, offset, target, nbytes in incoming_parts(work, rank, [h.send_counts for h in headers]):
                 incoming = self._read(headers[source].data[0], offset, nbytes)
                 copy(out[target : target + nbytes], incoming, two_threads=two_threads)
         if not is_inline:
             endpoint.barrier(spin=not (two_threads and rank == work.root))
+
+    def _reduce(self, work: Collective, headers: Sequence[Header], target: Vector, offset: int) -> None:
+        """Fill `target` with the reduction of the bytes that start at `offset` in every rank's input."""
+        sources = [self._read(header.data[0], offset, target.size).view(work.dtype) for header in headers]
+        reduce_into(target.view(work.dtype), sources, work.op)
+
+    def _all_reduce_in_shares(self, work: Collective, headers: Sequence[Header], out: Vector) -> None:
+        """Run an all-reduce as rounds of a reduce-scatter and an all-gather, so each element is reduced once.
+
+        In a round, each rank reduces its share into its own output. After a barrier, it copies the other shares
+        from its peers' outputs.
+        """
+        endpoint = self._endpoint
+        rank, size = endpoint.rank, endpoint.member.size
+        for start in range(0, out.size, _ROUND_BYTES * size):
+            length = min(out.size - start, _ROUND_BYTES * size)
+            share = -(-length // (64 * size)) * 64  # whole cache lines, and so whole elements
+            cuts = [start + min(index * share, length) for index in range(size + 1)]
+            self._reduce(work, headers, out[cuts[rank] : cuts[rank + 1]], cuts[rank])
+            endpoint.barrier()
+            for peer in endpoint.peers:
+                low, high = cuts[peer], cuts[peer + 1]
+                out[low:high] = self._read(headers[peer].data[1], low, high - low)
 
     def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
         window = CpuWindow(self._endpoint, self._memory, nbytes)
