@@ -1,4 +1,7 @@
-"""The driver interface's collectives and transfers as HCCL calls. Whatever is not reduced moves as bytes."""
+"""Translating collectives and transfers into HCCL calls.
+
+Data that is not reduced moves as bytes, so that every dtype works whether or not HCCL knows it.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from npurt.errors import UnsupportedError
 from npurt_acl._stream import AclStream
 
 Call = tuple[str, tuple[Any, ...]]
-"""A function and its arguments, less the communicator and the stream."""
+"""The name of an HCCL function and its arguments, without the last two: the communicator and the stream."""
 
 _MAX_COUNT = 2**35 - 1
 _TYPE_NAMES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BFP16"}
@@ -32,7 +35,7 @@ def _checked(count: int) -> int:
 
 
 def plan_collective(stream: AclStream, work: Collective, member: Membership, label: Label) -> Call | None:
-    """Queue any preparation, and return the call, unless there is nothing to communicate."""
+    """Queue any copy that a collective needs first, and return its call, or `None` if it has no data."""
     acl, kind = stream.acl, work.kind
     if kind == "barrier":
         return "HcclBarrier", ()
@@ -65,7 +68,10 @@ def plan_collective(stream: AclStream, work: Collective, member: Membership, lab
 
 
 def _side(stream: AclStream, address: int, counts: Sequence[int], itemsize: int, spare: int) -> tuple[Any, ...]:
-    """Describe one buffer of an all-to-all. Even an empty one needs an address, which differs from the other's."""
+    """Return the arguments for one buffer of an all-to-all: its address, counts, displacements and type.
+
+    Even an empty buffer needs an address that differs from the other's. It gets scratch memory, at offset `spare`.
+    """
     acl = stream.acl
     sizes = [_checked(count * itemsize) for count in counts]
     arrays = [acl.ffi.new("uint64_t[]", values) for values in (sizes, [0, *accumulate(sizes[:-1])])]
@@ -73,7 +79,10 @@ def _side(stream: AclStream, address: int, counts: Sequence[int], itemsize: int,
 
 
 def plan_transfers(stream: AclStream, transfers: Sequence[Transfer]) -> Call | None:
-    """Even one transfer goes as a batch, since a batch's items are not documented to match `HcclSend`."""
+    """Return the call for a batch of sends and receives, or `None` if all are empty.
+
+    Even a single transfer goes as a batch, because a batch's items are not documented to match `HcclSend`.
+    """
     acl, c = stream.acl, stream.acl.c
     items = [
         (

@@ -20,15 +20,23 @@ from npurt_acl._stream import AclStream
 
 
 class _Operation(NamedTuple):
+    """An operation that has been queued, with the events just before and after it."""
+
     stream: AclStream
     label: Label
     start: AclEvent
     end: AclEvent
     arguments: object
-    """HCCL may read count arrays until the task runs."""
+    """Kept alive because HCCL may read the count arrays until the task runs."""
 
 
 class AclComm(DriverComm):
+    """One rank of an HCCL communicator. The constructor blocks until every rank has joined.
+
+    There is no watchdog thread. Host waits on the device call `_watch`, which enforces the timeout by aborting the
+    streams of unfinished operations.
+    """
+
     def __init__(self, device: AclDevice, root_info: bytes, member: Membership, label: Label) -> None:
         self._device = device
         self._acl = acl = device.acl
@@ -37,6 +45,7 @@ class AclComm(DriverComm):
         self._operations: deque[_Operation] = deque()
         self._running_since: float | None = None
         self._linked: set[Hashable] = set()
+        """The patterns of communication for which HCCL has already connected to the peers."""
 
         info, handle = acl.ffi.new("HcclRootInfo *"), acl.ffi.new("HcclComm *")
         if len(root_info) != acl.ffi.sizeof("HcclRootInfo"):
@@ -64,6 +73,7 @@ class AclComm(DriverComm):
         )
 
     def _queue(self, stream: AclStream, call: Call | None, links: Hashable, label: Label) -> None:
+        """Make an HCCL call between two events. `links` is equal for operations that use the same connections."""
         if self.error is not None:
             raise self.error
         if call is None:
@@ -92,7 +102,11 @@ class AclComm(DriverComm):
             raise
 
     def _run_interruptibly(self, function: Callable[[], None], label: Label, stream: AclStream | None = None) -> None:
-        """Make a call that blocks on peers from another thread, so that Ctrl-C and the timeout end the wait."""
+        """Make a call that blocks on peers in another thread, so that Ctrl-C and the timeout can end the wait.
+
+        The call itself cannot be cancelled. If the wait ends early it may still queue work, so `stream` becomes
+        unusable.
+        """
         outcome: Future[None] = Future()
 
         def run() -> None:
@@ -144,6 +158,7 @@ class AclComm(DriverComm):
                 self._fail(self._timed_out(label))
 
     def _fail(self, error: CommError) -> None:
+        """End the communicator with `error`, and abort the stream of every operation that has not finished."""
         with self._lock:
             self.error = self.error or error
             while self._operations:
@@ -160,6 +175,7 @@ class AclComm(DriverComm):
         self._device.watchdogs.remove(self._watch)
         with self._lock:
             self._operations.clear()
-        # After a failure a call may be stuck connecting. Destroying can break that, unless HCCL will not let go.
+        # After a failure, a call that is stuck connecting may hold the device's HCCL lock, so do not wait for it.
+        # Destroying the communicator can end that call, unless HCCL refuses because it is still in use.
         with acl.on(self._device.index) if self.error else self._device.in_hccl(self._member.timeout):
             acl.call("HcclCommDestroy", self._handle, tolerate=(acl.c.HCCL_E_AGAIN,) if self.error else ())

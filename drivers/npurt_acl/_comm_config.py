@@ -1,4 +1,4 @@
-"""`HcclCommConfig`, built by hand since its initialiser is inline C."""
+"""Building an `HcclCommConfig`. HCCL's own initialiser is an inline C function, which no library exports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from npurt_acl._session import Session
 
 _UNSET = 0xFFFFFFFF  # zero would be a value, and not "follow the environment"
 _ALLOCATION = 4096  # Ascend 950 reads fields beyond the declared size
-_BASIC, _WITH_TIMEOUT = (300, 5), (2104, 8)  # size and version
+_BASIC, _WITH_TIMEOUT = (300, 5), (2104, 8)  # the struct's size and version
 _TIMEOUT_FEATURE = 8
 
 
@@ -36,5 +36,5 @@ def build_config(acl: Session, member: Membership) -> Any | None:
     config.hcclSymWinMaxMemSizePerRank = 16
     config.hcclExecTimeOut = -1
     if has_timeout:
-        config.hcclExecTimeOut = math.ceil(member.timeout) if member.timeout < 2**31 - 1 else 0  # 0 is never
+        config.hcclExecTimeOut = math.ceil(member.timeout) if member.timeout < 2**31 - 1 else 0  # 0 means no timeout
     return buffer

@@ -1,4 +1,8 @@
-"""Asynchronous copies at any alignment. ACL's own need both addresses on a 64-byte boundary."""
+"""Asynchronous copies at any alignment.
+
+`aclrtMemcpyAsync` needs both addresses on a 64-byte boundary. Other copies within the device use an aclnn operator,
+and other copies to or from the host are staged through aligned scratch memory.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,12 @@ _STAGE_BYTES = 4 << 20
 
 
 def kind_code(acl: Session, kind: CopyKind) -> int:
+    """Return ACL's constant for a direction of copy."""
     return int(getattr(acl.c, f"ACL_MEMCPY_{kind.name}"))
 
 
 def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
+    """Queue a copy. The stream's device must be current."""
     acl = context.acl
     if target % _ALIGNMENT == source % _ALIGNMENT == 0:
         arguments = (acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
@@ -29,6 +35,7 @@ def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, ki
         return
 
     def shift(place: str, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy within the host or within the device, unless the data is already in place."""
         if target != source and place == "host":
             context.call_host(partial(ctypes.memmove, target, source, nbytes), label)
         elif target != source:

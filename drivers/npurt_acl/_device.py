@@ -1,4 +1,4 @@
-"""What the streams, events and communicators of one device share."""
+"""The state that the streams, events and communicators of one device share."""
 
 from __future__ import annotations
 
@@ -14,23 +14,26 @@ from npurt.errors import CommTimeoutError
 from npurt_acl._session import Session
 
 _SLICE_MS = 50
+"""The longest that one wait stays inside ACL."""
 _SPARE_EVENTS = 64
 
 
 class AclDevice:
+    """One device's pool of events, its lock for HCCL calls, and the watchdogs that its waits run."""
+
     def __init__(self, acl: Session, index: int) -> None:
         self.acl = acl
         self.index = index
         self._hccl_lock = threading.Lock()
         self.watchdogs: list[Callable[[], None]] = []
-        """Run between the slices of every wait. Communicators enforce their timeouts with them."""
+        """Functions that run between the slices of every wait. Communicators enforce their timeouts with them."""
         self.dropped_events: dict[bool, deque[Any]] = {False: deque(), True: deque()}
-        """By whether they have timing. Finalizers only add here; an event can be recorded again at any time."""
+        """Events to reuse, by whether they have timing. A finalizer only appends here, so it never calls ACL."""
         self._events: set[Any] = set()
 
     @contextlib.contextmanager
     def in_hccl(self, timeout: float) -> Iterator[None]:
-        """Make the device current for an HCCL call. It must not be in two at once."""
+        """Make the device current for an HCCL call, and hold its lock, since it must not be in two such calls."""
         if not self._hccl_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
             raise CommTimeoutError(f"device {self.index} is still in an earlier HCCL call, which waits for its peers")
         try:
@@ -40,7 +43,7 @@ class AclDevice:
             self._hccl_lock.release()
 
     def take_event(self, timing: bool) -> Any:
-        """Return an event to record. The device must be current."""
+        """Return an event to record, from the pool if possible. The device must be current."""
         acl, spares = self.acl, self.dropped_events[timing]
         try:
             while len(spares) > _SPARE_EVENTS:
@@ -57,11 +60,14 @@ class AclDevice:
         self.acl.call("aclrtDestroyEvent", event)
 
     def wait_in_slices(self, attempt: Callable[[int], bool], timeout: float | None) -> bool:
-        """Repeat `attempt(milliseconds)` until it succeeds. An endless wait in C would also block Ctrl-C."""
+        """Repeat `attempt(milliseconds)` until it succeeds, or return false after `timeout` seconds.
+
+        One long wait inside ACL would hold off both Ctrl-C and the watchdogs.
+        """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             remaining_ms = (deadline - time.monotonic()) * 1000
-            if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # to ACL, 0 is an error and no poll
+            if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # ACL refuses a timeout of 0
                 return True
             self.run_watchdogs()
             if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""The driver itself."""
+"""The driver's entry point, which finds the devices and creates memory, streams and communicators."""
 
 from __future__ import annotations
 
@@ -32,9 +32,12 @@ _CHIP_PATTERNS = {
     "910": r"Ascend910[A-Za-z]*",
     "310p": r"Ascend310P.*",
 }
+"""For each key of `CHIPS`, the names that `aclrtGetSocName` gives such a chip."""
 
 
 class AclDriver(Driver):
+    """Ascend NPUs. Whether it offers virtual memory depends on the functions that the installed CANN has."""
+
     seam_version = SEAM_VERSION
 
     def __init__(self, settings: Settings) -> None:
@@ -58,10 +61,10 @@ class AclDriver(Driver):
         self._devices: dict[int, AclDevice] = {}
         self._streams: set[AclStream] = set()
         self._allocation_devices: dict[int, int] = {}
-        """By address: the device that was current when the memory was allocated."""
+        """By address: the device that was current when the memory was allocated, and is made current to free it."""
 
     def _device(self, index: int | None) -> AclDevice:
-        """For `None`, return a device that is in use already: even host calls need a context."""
+        """Return a device's state. Host calls need a context too, so `None` picks a device that is already in use."""
         index = next(iter(self._devices), 0) if index is None else index
         return self._devices.setdefault(index, AclDevice(self._acl, index))
 

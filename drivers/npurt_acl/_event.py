@@ -1,4 +1,4 @@
-"""Events."""
+"""Events, which borrow an ACL event from their device's pool for as long as they are referenced."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class EventStream(Protocol):
 
 
 class AclEvent(DriverEvent):
+    """A point in an ACL stream."""
+
     __slots__ = ("_aborts", "_is_reliable", "_timing", "handle", "stream")
 
     def __init__(self, stream: EventStream, handle: Any, timing: bool) -> None:
@@ -30,6 +32,7 @@ class AclEvent(DriverEvent):
         self._timing = timing
         self._aborts = stream.aborts
         self._is_reliable = stream.fatal_error is None
+        """False if the stream was already unusable. Work may still be queued on it, so the event never completes."""
         self.handle = handle
 
     def __del__(self) -> None:
@@ -38,10 +41,11 @@ class AclEvent(DriverEvent):
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether nothing is left that could ever complete it."""
+        """Whether ACL will never complete the event, because its stream was aborted or ACL was finalised."""
         return self._aborts != self.stream.aborts or self.stream.acl.is_gone
 
     def is_complete(self) -> bool:
+        """Return whether the event is complete or abandoned. Unlike `query`, this runs no watchdog."""
         acl, status = self.stream.acl, self.stream.acl.ffi.new("int32_t *")
         with acl.on(self.stream.device.index):
             acl.call("aclrtQueryEventStatus", self.handle, status)

@@ -23,6 +23,7 @@ _PREFIXES = {
     "aclDestroy": "tensors",
     "acl": "runtime",
 }
+"""The library that exports a function, by the first prefix that its name matches."""
 _INSTALLS = ("/usr/local/Ascend/cann/lib64", "/usr/local/Ascend/ascend-toolkit/latest/lib64")
 _ADVICE = (
     "Install CANN 8.1 or later with its operator package and the kernel driver, and source its set_env.sh before "
@@ -35,7 +36,7 @@ STUB_ADVICE = (
 
 
 class Libraries:
-    """Each library is opened when one of its functions is first called. Constants are attributes of `c`."""
+    """CANN's libraries, each opened when one of its functions is first needed. Constants are attributes of `c`."""
 
     def __init__(self, search_path: str | None) -> None:
         try:
@@ -58,10 +59,11 @@ class Libraries:
         }
 
     def has(self, name: str) -> bool:
-        """Return whether this release of CANN has a function. Version numbers do not tell."""
+        """Return whether this release of CANN has a function. Its version number is no reliable guide."""
         return hasattr(self._open(_library_of(name)), name)
 
     def function(self, name: str) -> Any:
+        """Return a function to call without any check of its result, or raise `UnsupportedError`."""
         if name not in self._functions:
             library = _library_of(name)
             if not self.has(name):
@@ -70,7 +72,7 @@ class Libraries:
         return self._functions[name]
 
     def call(self, name: str, *arguments: Any, tolerate: tuple[int, ...] = ()) -> int:
-        """Return the status, which is 0 or one of `tolerate`. Any other raises."""
+        """Call a function and return its status, which is 0 or one of `tolerate`. Any other status raises."""
         status: int = self.function(name)(*arguments)
         if status in tolerate:
             self._take_text()  # unread text would pile up in front of the next error's
@@ -79,7 +81,7 @@ class Libraries:
         return status
 
     def get(self, name: str, ctype: str, *arguments: Any) -> Any:
-        """Call a function whose first parameter is its result, and return that."""
+        """Call a function whose first parameter points to its result, of type `ctype`, and return that result."""
         result = self.ffi.new(f"{ctype} *")
         self.call(name, result, *arguments)
         return result[0]
@@ -91,7 +93,10 @@ class Libraries:
         return int(self.ffi.cast("uintptr_t", pointer))
 
     def error(self, name: str, status: int | None) -> DriverError | OutOfMemoryError:
-        """Describe a failed call. It must run at once, on the failing thread, to get the vendor's text."""
+        """Return the exception for a failed call. A `status` of `None` means that the call returned NULL.
+
+        ACL keeps the text of an error for each thread, so this must run at once, on the thread that failed.
+        """
         c = self.c
         outcome = "NULL" if status is None else f"{self._code_names.get(status, 'an unknown code')} ({status})"
         text = f"{self.paths[_library_of(name)]}: {STUB_ADVICE}" if status == c.ACL_ERROR_COMPILING_STUB_MODE else ""
@@ -104,6 +109,7 @@ class Libraries:
         return kind(message, call=name, code=status)
 
     def _take_text(self) -> str:
+        """Return ACL's text for this thread's recent errors, which also clears it."""
         text = self.c.aclGetRecentErrMsg() if hasattr(self.c, "aclGetRecentErrMsg") else None
         return str(self.ffi.string(text).decode(errors="replace").strip()) if text else ""
 
@@ -127,12 +133,13 @@ class Libraries:
             return self._opened[library]
 
     def _candidates(self, library: str) -> Iterator[tuple[str, int]]:
+        """Yield the paths at which to look for a library, best first, each with extra flags for `dlopen`."""
         files = _FILES[library]
         home = os.environ.get("ASCEND_HOME_PATH")
         beside_runtime = os.path.dirname(self.paths.get("runtime", ""))
         folders = [*filter(None, [beside_runtime, home and os.path.join(home, "lib64")]), "", *_INSTALLS]
         loaded = [(file, os.RTLD_NOLOAD) for file in files]
-        if library == "operators":  # the two cannot share a process, so take the one that torch_npu has
+        if library == "operators":  # its two files cannot share a process, so prefer one that torch_npu has loaded
             yield from loaded
         yield from ((os.path.join(folder, file), 0) for folder in self._first_folders for file in files)
         yield from loaded
@@ -144,6 +151,7 @@ def _library_of(function: str) -> str:
 
 
 def _reason(path: str, error: OSError) -> str:
+    """Shorten cffi's message about a library that did not load."""
     text = str(error).partition(".  Additionally")[0].removeprefix(f"cannot load library {path!r}: ")
     if text.startswith(f"{path}: cannot open shared object file: No such file"):
         return "not found" if os.path.dirname(path) else "not on the loader's path"

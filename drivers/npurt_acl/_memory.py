@@ -1,4 +1,7 @@
-"""Device, pinned and virtual memory. ACL frees at once, so nothing here may be in use by queued work."""
+"""Device, pinned and virtual memory.
+
+ACL frees memory at once, without waiting for streams, so callers must free only what no queued work uses.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ VIRTUAL_MEMORY_CALLS = (
     "aclrtMapMem",
     "aclrtMemGetAllocationGranularity",
 )
+"""The functions that CANN must have for the driver to offer virtual memory."""
 
 
 def allocate(acl: Session, device: int, nbytes: int, *, pinned: bool) -> int:
@@ -30,6 +34,8 @@ def free(acl: Session, device: int, address: int, *, pinned: bool) -> None:
 
 
 class AclVirtualMemory(VirtualMemory):
+    """One device's reserved address ranges. Each mapped granule is a physical allocation of its own."""
+
     def __init__(self, acl: Session, device: int) -> None:
         self._acl = acl
         self._device = device

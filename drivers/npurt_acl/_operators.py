@@ -1,4 +1,4 @@
-"""Element-wise work through aclnn. The stream's device must be current."""
+"""Element-wise operations, as calls of aclnn operators. The stream's device must be current."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 class _OperatorCall:
-    """One operator call. Its descriptors are kept until the task has run."""
+    """One call of an operator, as a `with` block. The descriptors made in it are destroyed after it has run."""
 
     def __init__(self, context: LaunchContext) -> None:
         self._context = context
@@ -39,8 +39,9 @@ class _OperatorCall:
         return int(code)
 
     def tensor(self, address: int, size: int, dtype: np.dtype[Any]) -> Any:
+        """Return a descriptor for `size` contiguous elements at `address`."""
         acl, skew = self._acl, address % _TENSOR_ALIGNMENT
-        offset = skew // dtype.itemsize  # the pointer must be aligned, so a view's start goes here
+        offset = skew // dtype.itemsize  # the base pointer must be aligned, so the rest becomes a storage offset
         base, layout = acl.pointer(address - skew), acl.c.ACL_FORMAT_ND
         return self._create("Tensor", [size], 1, self.type_code(dtype), [1], offset, layout, [offset + size], 1, base)
 
@@ -56,6 +57,7 @@ class _OperatorCall:
         return descriptor
 
     def run(self, operator: str, *arguments: Any) -> None:
+        """Queue an operator. aclnn takes two calls: one plans it and sizes its workspace, and the other queues it."""
         acl = self._acl
         nbytes, plan = acl.ffi.new("uint64_t *"), acl.ffi.new("void **")
         acl.call(f"aclnn{operator}GetWorkspaceSize", *arguments, nbytes, plan)
@@ -64,11 +66,13 @@ class _OperatorCall:
 
 
 def queue_byte_copy(context: LaunchContext, target: int, source: int, nbytes: int) -> None:
+    """Queue a copy within the device, at any alignment."""
     with _OperatorCall(context) as call:
         call.run("InplaceCopy", call.tensor(target, nbytes, _BYTE), call.tensor(source, nbytes, _BYTE))
 
 
 def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:
+    """Queue an operation, choosing the operator's in-place and scalar variants as needed."""
     if work.out == work.b != work.a:  # aclnn works in place only on its first input
         nbytes = work.size * work.dtype.itemsize
         work = work._replace(b=context.scratch("input", nbytes))
@@ -76,7 +80,8 @@ def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:
     with _OperatorCall(context) as call:
         if work.op == "fill":
             assert work.scalar is not None
-            is_missing = work.dtype.kind == "u" and work.dtype != _BYTE  # so fill the same bits as signed
+            # The operator lacks unsigned types wider than a byte, so those are filled with the same bits as signed.
+            is_missing = work.dtype.kind == "u" and work.dtype != _BYTE
             value = work.scalar.view(f"i{work.dtype.itemsize}") if is_missing else work.scalar
             call.run("InplaceFillScalar", call.tensor(work.out, work.size, value.dtype), call.scalar(value.item()))
             return

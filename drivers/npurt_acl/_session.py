@@ -1,7 +1,8 @@
 """ACL's process-wide state: its initialisation, and one context for each device.
 
-It outlives any one runtime, since ACL is not known to start again once finalised. It may share the process
-with torch_npu, so it takes one reference to each device and always restores the caller's context.
+The session outlives any one runtime, because ACL is not known to start again once it has been finalised. It may
+share the process with torch_npu, so it takes only one reference to each device, and always restores the caller's
+context.
 """
 
 from __future__ import annotations
@@ -17,13 +18,14 @@ from npurt.errors import DriverError
 from npurt_acl._library import STUB_ADVICE, Libraries
 
 _UNWRITTEN = 0xFFFFFFFF
+"""Put in an output parameter before a call, to detect a stub library that succeeds without writing it."""
 
 _lock = threading.Lock()
 _session: Session | None = None
 
 
 def open_session(search_path: str | None) -> Session:
-    """Return the session, with one more user. Call its `leave` when done."""
+    """Return the process's session, and count one more user. Call its `leave` when done."""
     global _session
     if _session is not None and _session.pid != os.getpid():
         raise DriverError("ACL does not survive fork; start this process with multiprocessing's 'spawn' method")
@@ -34,14 +36,16 @@ def open_session(search_path: str | None) -> Session:
 
 
 class Session(Libraries):
+    """The libraries, initialised. ACL is finalised only at exit, and only if this session initialised it."""
+
     def __init__(self, search_path: str | None) -> None:
         super().__init__(search_path)
         self.pid = os.getpid()
         self.users = 0
         self.is_in_use = False
-        """Whether memory or streams were left behind, which a reset would pull away."""
+        """Whether memory, streams or blocked calls were left behind. The devices must then not be reset."""
         self.is_gone = False
-        """Whether whoever initialised ACL has finalised it, at exit, so that nothing is left to call."""
+        """Whether another library, which initialised ACL, has finalised it at exit. Calls then do nothing."""
         self._is_exiting = False
         self._contexts: dict[int, Any] = {}
         self._is_owner = not self.call("aclInit", self.ffi.NULL, tolerate=(self.c.ACL_ERROR_REPEAT_INITIALIZE,))
@@ -60,7 +64,7 @@ class Session(Libraries):
 
     @contextlib.contextmanager
     def on(self, device: int) -> Iterator[None]:
-        """Make the device current on this thread, as nearly every call needs, for the block."""
+        """Make the device current on this thread for the block. Nearly every ACL call needs that."""
         previous = self._current_context()
         try:
             if device not in self._contexts:
@@ -88,12 +92,17 @@ class Session(Libraries):
                     raise
 
     def leave(self) -> None:
+        """Undo one `open_session`."""
         with _lock:
             self.users -= 1
         self._finalize_if_done()
 
     def _at_exit(self) -> None:
-        """This runs before the runtime's own exit hook, which was registered earlier."""
+        """Note that the process is exiting, and probe whether ACL's owner has already finalised it.
+
+        This runs before the runtime's own exit hook, which was registered earlier. So it is usually the last
+        `leave` that finalises.
+        """
         if self.pid == os.getpid():
             self._is_exiting = True
             try:
@@ -110,6 +119,6 @@ class Session(Libraries):
         while self._contexts:
             self.call("aclrtResetDevice", self._contexts.popitem()[0])
         if self._is_owner and self.has("aclFinalizeReference"):
-            self.get("aclFinalizeReference", "uint64_t")  # spares a torch_npu that came later
+            self.get("aclFinalizeReference", "uint64_t")  # leaves ACL running for a torch_npu that started later
         elif self._is_owner:
             self.call("aclFinalize", tolerate=(self.c.ACL_ERROR_REPEAT_FINALIZE,))

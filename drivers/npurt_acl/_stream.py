@@ -1,4 +1,4 @@
-"""Streams."""
+"""ACL streams, with error reporting, abort, and the scratch memory that their operations need."""
 
 from __future__ import annotations
 
@@ -18,25 +18,38 @@ from npurt_acl._event import AclEvent
 from npurt_acl._launch import LaunchContext
 
 _MAX_UNFENCED = 64
+"""How many deferred releases share one event."""
 
 
 class AclStream(DriverStream):
+    """An `aclrtStream`.
+
+    ACL reports a task's failure only when its stream is synchronized, and does not say which task failed. So the
+    stream remembers the first operation that ACL has not yet confirmed, and reports the failure against that.
+    """
+
     def __init__(self, device: AclDevice, name: str, on_failure: FailureHandler, open_streams: set[AclStream]) -> None:
         self.device = device
         self.acl = acl = device.acl
         self.aborts = 0
+        """How often the stream has been aborted. An event from before the latest abort will never complete."""
         self.fatal_error: str | None = None
+        """Why the stream can no longer be used, if it cannot."""
         self._latest: Label | None = None
         self._unconfirmed: Label | None = None
-        """The first work since ACL last reported this stream free of errors."""
+        """The first operation queued since ACL last reported this stream free of errors."""
         self._name = name
         self._on_failure = on_failure
         self._open_streams = open_streams
         self._callbacks: CallbackThread | None = None
         self._awaited: deque[AclEvent] = deque()
+        """The events that this stream may still be waiting for. Holding them keeps them from being recorded again."""
         self._scratch: dict[str, tuple[int, int]] = {}
+        """By purpose: the address and size of a scratch buffer."""
         self._unfenced: list[Callable[[], object]] = []
+        """Deferred releases that have no event yet."""
         self._fenced: deque[tuple[AclEvent, list[Callable[[], object]]]] = deque()
+        """Batches of deferred releases, each with the event after which it is safe."""
         self._state = threading.Condition()
         self._users = 0
         self._is_closed = False
@@ -47,7 +60,7 @@ class AclStream(DriverStream):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make the device current, and keep another thread from destroying the stream meanwhile."""
+        """Make the device current for the block, and keep other threads from destroying the stream meanwhile."""
         with self._state:
             if self._is_closed:
                 raise ClosedError(f"stream {self._name!r} is closed")
@@ -61,12 +74,13 @@ class AclStream(DriverStream):
                 self._state.notify_all()
 
     def begin_work(self, label: Label) -> None:
-        """Precedes all queueing."""
+        """Check that the stream is usable, and record the operation that is about to be queued on it."""
         self.check_usable()
         self._latest = label
         self._unconfirmed = self._unconfirmed or label
 
     def check_usable(self) -> None:
+        """Raise the stream's fatal error, or an error of its callback thread that has not been raised yet."""
         if self.fatal_error is not None:
             raise AbortedError(f"stream {self._name!r} can no longer be used: {self.fatal_error}")
         if self._callbacks is not None and self._callbacks.error is not None:
@@ -74,7 +88,7 @@ class AclStream(DriverStream):
             raise error
 
     def mark_unusable(self, fatal_error: str) -> None:
-        """From now on nothing here counts as finished, so no memory that it might still touch is reused."""
+        """Refuse all further work. New events never complete, so memory that may still be touched is not reused."""
         self.fatal_error = fatal_error
 
     def call(self, function: Callable[[], object], label: Label) -> None:
@@ -139,6 +153,7 @@ class AclStream(DriverStream):
         return is_done
 
     def _wait_once(self, ms: int) -> bool:
+        """Wait for up to `ms` milliseconds, report a task that failed, and return whether the stream is idle."""
         acl, latest = self.acl, self._latest
         tolerated = (acl.c.ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, acl.c.ACL_ERROR_RT_STREAM_ABORT)
         try:
@@ -155,7 +170,7 @@ class AclStream(DriverStream):
         return not status or (status == acl.c.ACL_ERROR_RT_STREAM_ABORT and self._is_idle())
 
     def collect_errors(self) -> None:
-        """A task's error surfaces only where its own stream is synchronized, so do that for the idle ones."""
+        """Synchronize the device's idle streams, because ACL reports a task's error only on its own stream."""
         for stream in list(self._open_streams):
             if stream.device is self.device and stream._unconfirmed is not None and stream.fatal_error is None:
                 with contextlib.suppress(ClosedError), stream.current():
@@ -169,6 +184,7 @@ class AclStream(DriverStream):
             self._fence()
 
     def _fence(self) -> None:
+        """Record an event for the unfenced releases, and run the batches whose events have completed."""
         self._fenced.append((self.record(False), self._unfenced))
         self._unfenced = []
         while self._fenced and self._fenced[0][0].is_complete():
@@ -176,7 +192,10 @@ class AclStream(DriverStream):
                 release()
 
     def scratch(self, purpose: str, nbytes: int) -> int:
-        """Return memory for one operation; stream order makes its reuse safe. The purpose "host" is pinned."""
+        """Return the address of temporary memory for one operation. It is pinned if the purpose is "host".
+
+        Each purpose has one buffer, which every operation reuses. That is safe because they run in stream order.
+        """
         address, size = self._scratch.get(purpose, (0, 0))
         if size < nbytes:
             index, pinned, old = self.device.index, purpose == "host", address
@@ -195,7 +214,11 @@ class AclStream(DriverStream):
         return address
 
     def abort(self, error: CommError, running: Label | None = None) -> None:
-        """Kill all that is queued here and on streams that wait for it, and fail the first task that is lost."""
+        """Discard the work on this stream and on the streams that wait for it.
+
+        On each, `error` is reported against the first operation that may be lost. Here that is `running`, if it is
+        given.
+        """
         dependents = [
             stream
             for stream in list(self._open_streams)
@@ -233,6 +256,7 @@ class AclStream(DriverStream):
             raise self._callbacks.error  # it came after the last wait
 
     def _destroy(self) -> None:
+        """Destroy the ACL stream. If it is not idle its scratch memory is leaked, since a task may still use it."""
         acl = self.acl
         with acl.on(self.device.index):
             is_idle = self.fatal_error is None and self._is_idle()

@@ -1,4 +1,4 @@
-"""The driver itself: devices, and the choice of transport."""
+"""The driver's entry point, which creates memory, streams and communicators."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from npurt_cpu.transport import (
 
 
 class CpuDriver(Driver):
+    """Simulated devices, whose number, size and chip come from the `NPURT_CPU_*` settings."""
+
     seam_version = SEAM_VERSION
     capabilities = frozenset(
         {
@@ -52,8 +54,10 @@ class CpuDriver(Driver):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._physical = settings.visible_devices(settings.cpu_devices)
+        """The physical number of each visible device."""
         self._memories: dict[int | None, Memory] = {}
         self._uncleared: dict[Label, Fault] = {}
+        """The failures that have not been raised to the program yet, by the operation that failed."""
         self._detector = DeadlockDetector()
         self._transports: dict[str, Transport] = {}
         self._servers: set[RendezvousServer] = set()
@@ -68,6 +72,7 @@ class CpuDriver(Driver):
         return DeviceInfo(f"simulated Ascend {CHIPS[chip].name}", CHIPS[chip], block_padding=0 if chip == "950" else 32)
 
     def virtual_memory(self, device: int | None) -> Memory:
+        """Return a device's memory, or pinned memory for `None`. Each is created at its first use."""
         if device not in self._memories:
             if device is None:
                 memory = Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 256 << 20)

@@ -1,4 +1,11 @@
-"""A stream is a queue and a thread. Only that thread runs the work."""
+"""Simulated streams and events.
+
+A stream is a queue of tasks and a thread that runs them. No other thread ever runs a task, so work is truly
+deferred, and Ctrl-C or a timeout can end a host wait without interrupting the work.
+
+Each task has a ticket, from one counter for the whole process. A stream's progress is the ticket of its last
+finished task, and an event is a stream together with a ticket.
+"""
 
 from __future__ import annotations
 
@@ -25,18 +32,19 @@ from npurt.driver import (
 from npurt.errors import DriverError
 
 _tickets = itertools.count(1)
-"""Numbers all tasks of the process in the order they were queued."""
+"""Numbers all tasks of the process in the order in which they were queued."""
 
 host_waits: dict[int, Wait] = {}
-"""What each blocked host thread waits for, by thread identity."""
+"""What each blocked host thread is waiting for, by thread identity. The deadlock detector reads it."""
 _SHORT_WAIT = 5.0
-"""A wait with no longer a timeout is about to end by itself, so it is no part of a deadlock."""
+"""A host wait with a timeout of at most this many seconds will soon end by itself, so it is not part of a deadlock."""
 
 
 class Fault:
-    """A failure. It poisons the tasks behind it that were queued before it was raised to the program.
+    """The failure of one task, which poisons the tasks behind it so that they are skipped.
 
-    Deciding by the order of queueing, and not by what has run, makes the outcome the same on every run.
+    It poisons exactly those that were queued before it was raised to the program. Going by the order of queueing,
+    and not by what has run so far, makes the outcome the same on every run.
     """
 
     def __init__(self, label: Label, error: BaseException) -> None:
@@ -46,10 +54,12 @@ class Fault:
         self.poisons_until = float("inf")
 
     def clear(self) -> None:
+        """Let the tasks that are queued from now on run. The failure is being raised to the program."""
         self.poisons_until = next(_tickets)
 
 
 def _text_of(error: BaseException) -> str:
+    """Return an exception's message. A user's exception may have a `__str__` that raises."""
     try:
         return str(error)
     except Exception:
@@ -57,7 +67,7 @@ def _text_of(error: BaseException) -> str:
 
 
 class Wait(NamedTuple):
-    """A thread that is blocked until a stream has done a task."""
+    """A host thread or stream that is blocked until `stream` has finished the task with `ticket`."""
 
     label: Label
     stream: CpuStream
@@ -66,6 +76,8 @@ class Wait(NamedTuple):
 
 
 class CpuEvent(DriverEvent):
+    """A point in a stream, which is reached when the stream has finished the task with `ticket`."""
+
     __slots__ = ("stream", "ticket", "time")
 
     def __init__(self, stream: CpuStream, ticket: int) -> None:
@@ -83,14 +95,18 @@ class CpuEvent(DriverEvent):
         return (end.time - self.time) * 1000
 
     def stamp(self, fault: Fault | None = None) -> None:
+        """Record the time at which the stream got here, whether or not it is skipping tasks."""
         self.time = time.perf_counter()
 
 
 _Task = tuple[int, Callable[[], object], Label, Callable[[Fault], object] | None]
+"""A ticket, the function to run, its label, and what to run instead if a fault poisons it."""
 _RECORD = Label("record", ("", 0, ""))
 
 
 class CpuStream(DriverStream):
+    """A queue of tasks, and the thread that runs them in order."""
+
     def __init__(
         self,
         device: int,
@@ -108,12 +124,14 @@ class CpuStream(DriverStream):
         self._on_failure = on_failure
         self._uncleared = uncleared
         self._memory = memory
-        """Tasks hold bare addresses, which must stay mapped even if the runtime ends while one runs."""
+        """Keeps the driver's memory mapped. Tasks hold bare addresses, and one may outlast the runtime."""
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
         self._waiters: list[tuple[int, threading.Lock]] = []
+        """For each blocked thread, the ticket that it needs and a held lock whose release wakes it."""
         self._faults: list[tuple[int, Fault]] = []
-        """Every fault that has reached this stream, with the ticket at which it did."""
+        """Every fault that has reached this stream, with the ticket at which it did. Waiting streams inherit them."""
         self._poisoning: list[Fault] = []
+        """The faults that may still poison tasks of this stream."""
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name=f"npurt {name} (device {device})", daemon=True)
         try:
@@ -127,6 +145,7 @@ class CpuStream(DriverStream):
         label: Label,
         if_skipped: Callable[[Fault], object] | None = None,
     ) -> None:
+        """Queue `function`. If an earlier failure poisons it, `if_skipped` runs in its place."""
         self.queued = ticket = next(_tickets)
         self._tasks.put((ticket, function, label, if_skipped))
 
@@ -139,6 +158,7 @@ class CpuStream(DriverStream):
         self.submit(partial(apply_elementwise, work), label)
 
     def record(self, timing: bool) -> CpuEvent:
+        """Return an event for the last task queued. Only a timing event costs a task of its own."""
         event = CpuEvent(self, self.queued)
         if timing:
             self.submit(event.stamp, _RECORD, event.stamp)
@@ -146,6 +166,8 @@ class CpuStream(DriverStream):
         return event
 
     def wait(self, event: CpuEvent, label: Label) -> None:
+        """Queue a wait for `event`, which also inherits the faults that had reached the event's stream by then."""
+
         def follow(fault: Fault | None = None) -> None:
             source = event.stream
             self.waiting = Wait(label, source, event.ticket, time.monotonic())
@@ -155,7 +177,7 @@ class CpuStream(DriverStream):
                 if ticket <= event.ticket and self.done < inherited.poisons_until:
                     self._poison(self.done + 1, inherited)
 
-        self.submit(follow, label, follow)  # order holds even behind a failure, since memory reuse relies on it
+        self.submit(follow, label, follow)  # the wait is never skipped, because memory reuse relies on it
 
     def query(self) -> bool:
         return self.done >= self.queued
@@ -164,13 +186,15 @@ class CpuStream(DriverStream):
         return self.block_host(self.queued, timeout, label)
 
     def close(self) -> None:
+        """End the thread, and drop the work that has not started. A busy thread is not waited for."""
         self._is_closed = True
         self._tasks.put(None)
-        # Joining from a thread that `threading` does not know would leave a dummy entry in it for good.
+        # A join from a thread that `threading` did not start would leave a permanent dummy entry in its table.
         if self.query() and any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
             self._thread.join()
 
     def block_host(self, ticket: int, timeout: float | None, label: Label) -> bool:
+        """Like `block`, but for a host thread, whose wait is made visible to the deadlock detector."""
         if self.done >= ticket:
             return True
         thread = threading.get_ident()
@@ -182,6 +206,7 @@ class CpuStream(DriverStream):
             host_waits.pop(thread, None)
 
     def block(self, ticket: int, timeout: float | None) -> bool:
+        """Block until the task with `ticket` has finished. Return false if `timeout` seconds pass first."""
         wakeup = threading.Lock()
         wakeup.acquire()
         entry = (ticket, wakeup)
@@ -195,7 +220,7 @@ class CpuStream(DriverStream):
         while (task := self._tasks.get()) is not None:
             ticket = task[0]
             self._run(*task)
-            del task  # whatever the work referred to is let go before anyone hears that it is done
+            del task  # release whatever the task refers to before any waiter learns that it is done
             self.done = ticket
             if self._waiters:
                 for wanted, wakeup in tuple(self._waiters):

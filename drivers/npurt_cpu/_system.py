@@ -1,4 +1,7 @@
-"""Every Linux-only call, each with a POSIX fallback, and the descriptors that a forked child must close."""
+"""The driver's use of the operating system: sockets, anonymous files, and facts about the host.
+
+Every Linux-only call is here, with a POSIX fallback. So is the list of descriptors that a forked child must close.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,10 @@ from collections.abc import Sequence
 from typing import BinaryIO, TypeVar
 
 IS_LINUX = sys.platform == "linux" and not os.environ.get("_NPURT_CPU_POSIX")
-"""The private variable lets tests force the fallbacks on, in every rank."""
+"""Whether to use Linux's own calls. The private variable lets tests force the fallbacks on in every rank."""
 
 TOO_MANY_IN_FLIGHT = errno.ETOOMANYREFS
-"""What `send` fails with while too many descriptors wait in sockets."""
+"""The error number of `send` while too many descriptors are waiting in sockets to be received."""
 
 _MFD_CLOEXEC = 1
 _F = TypeVar("_F", socket.socket, BinaryIO)
@@ -27,7 +30,10 @@ _descriptors: weakref.WeakSet[socket.socket | BinaryIO] = weakref.WeakSet()
 
 
 def keep_from_children(descriptor: _F) -> _F:
-    """Keep a descriptor from children: while one held it, peers could not see this process die."""
+    """Keep a descriptor from child processes, after both fork and exec, and make a socket non-blocking.
+
+    Peers learn that this process has died when its sockets hang up, which a child's copy would prevent.
+    """
     os.set_inheritable(descriptor.fileno(), False)
     if isinstance(descriptor, socket.socket):
         descriptor.setblocking(False)
@@ -44,26 +50,29 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 def adopt_file(fd: int) -> BinaryIO:
+    """Take ownership of a file descriptor, and return it as an unbuffered file."""
     file: BinaryIO = open(fd, "r+b", buffering=0)  # noqa: SIM115
     return keep_from_children(file)
 
 
 def adopt_socket(fd: int) -> socket.socket:
+    """Take ownership of a socket's descriptor, and return it as a non-blocking socket."""
     return keep_from_children(socket.socket(fileno=fd))
 
 
 def new_socket() -> socket.socket:
-    """Return a socket that keeps messages whole, so that none needs framing."""
+    """Return a non-blocking Unix socket that preserves message boundaries, so that messages need no framing."""
     return keep_from_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Return two connected sockets of the kind that `new_socket` makes."""
     first, second = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     return keep_from_children(first), keep_from_children(second)
 
 
 def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
-    """Send one message, with descriptors if any. A closed peer raises, whatever the state of SIGPIPE."""
+    """Send one message, with any descriptors. If the peer has closed, this raises and causes no SIGPIPE."""
     if fds:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
         connection.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
@@ -72,8 +81,8 @@ def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> Non
 
 
 def anonymous_file() -> BinaryIO:
-    """Return an empty sparse file that has no name, so that nothing outlives the process."""
-    if IS_LINUX:  # through libc, since Pythons built for old systems, such as conda's, have no `os.memfd_create`
+    """Return an empty sparse file. It has no name, so nothing is left behind even if the process is killed."""
+    if IS_LINUX:  # call libc, because Pythons built for old systems, such as conda's, lack `os.memfd_create`
         create = getattr(ctypes.CDLL(None), "memfd_create", None)
         if create is not None and (fd := create(b"npurt", _MFD_CLOEXEC)) >= 0:
             return adopt_file(fd)
@@ -82,7 +91,7 @@ def anonymous_file() -> BinaryIO:
 
 
 def exclude_from_core_dumps(mapping: mmap.mmap) -> None:
-    """A core dump would otherwise touch, and so allocate, every page of a sparse mapping."""
+    """Leave a mapping out of core dumps, which would touch, and so allocate, every page of a sparse file."""
     if IS_LINUX:
         mapping.madvise(mmap.MADV_DONTDUMP)
 
@@ -94,11 +103,12 @@ def discard_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
 
 
 def listening_address(name: str) -> str:
-    """Return where to listen: a name with no file or, as the fallback, one in a folder of this user's."""
+    """Return a Unix socket address: an abstract name or, as the fallback, a path in a new private folder."""
     return f"\0npurt-{name}" if IS_LINUX else os.path.join(tempfile.mkdtemp(prefix="npurt-"), "root")
 
 
 def remove_address(address: str) -> None:
+    """Delete the file and folder behind a `listening_address`, if it has any."""
     if not address.startswith("\0"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(address)
@@ -106,7 +116,7 @@ def remove_address(address: str) -> None:
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """With the fallback, the folder's permissions have already kept other users out."""
+    """Return whether the other end belongs to this user. The fallback relies on the folder's permissions."""
     if not IS_LINUX:
         return True
     _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -114,11 +124,12 @@ def is_same_user(connection: socket.socket) -> bool:
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
 
 
 def host_identity() -> str:
-    """Return what tells this host from another, even from one of the same name."""
+    """Return a name for this host. It includes the boot ID, because two hosts may have the same host name."""
     boot = ""
     if IS_LINUX:
         with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:

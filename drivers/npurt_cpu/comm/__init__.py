@@ -1,4 +1,9 @@
-"""What a communicator does on every transport."""
+"""The parts of a communicator that are the same on every transport.
+
+`CpuComm` queues operations on streams, and checks that the ranks' calls match before any data moves. It exchanges
+control messages through an `Endpoint`, which turns every wait that cannot succeed into an error. A transport
+supplies the `Mailbox` under the endpoint, and a subclass of `CpuComm` that moves the data.
+"""
 
 from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import Endpoint

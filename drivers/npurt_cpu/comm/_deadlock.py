@@ -1,9 +1,13 @@
-"""Finding cycles of waits across streams, hosts, communicators and processes.
+"""Deadlock detection: finding cycles in the wait-for graph of streams, host threads and ranks.
 
-Blocked operations do the looking, so there is no monitor thread: every process in a cycle has one. Each
-process writes who waits for whom on a graph_file that its peers read, and copies what it reads there, so news
-crosses communicators. Every wait carries the interval in which it is known to have held, and only waits
-that all held at one instant form a deadlock. A message in flight or a slow rank therefore never does.
+There is no monitor thread. Every process in a cycle has a blocked operation, and that operation does the search.
+
+Each process writes its part of the graph to a file that its peers read. It also copies there what it has read from
+them, so the graph reaches processes that share no communicator.
+
+The parts are observed at different times, so joining them could show a cycle that never existed. Every wait
+therefore carries the interval in which it is known to have held, and only waits that all held at one instant count.
+A message in flight or a slow rank is never taken for a deadlock.
 """
 
 from __future__ import annotations
@@ -24,23 +28,29 @@ from npurt_cpu._stream import CpuStream, Wait, host_waits
 from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._wire import decode, encode
 
-_AGES = (1.0, 4.0, 16.0)  # instants to test, in seconds ago; the older ones let news travel round a long ring
+_AGES = (1.0, 4.0, 16.0)
+"""The instants to test, in seconds before now. The older ones give reports time to travel round a long ring."""
 _RETENTION_SECONDS = 30.0
 _REFRESH_SECONDS = 0.2
 _MAX_GRAPH_BYTES = 4 << 20
 _MAX_LINES = 24
 _HEADER = struct.Struct("<II")
+"""The start of a graph file: the size and CRC-32 of what follows. Readers take no lock, and skip a torn write."""
 
 
 class Node(NamedTuple):
-    """Something that is blocked: a stream, a host, or a rank, which stands for one of those."""
+    """A vertex of the wait-for graph, which from `since` to `until` could not go on without the vertices in `needs`.
+
+    It is a stream, a device's host threads, or a rank. A rank has no text, and needs whatever must make its next
+    call: the stream of its first queued operation, or else the host.
+    """
 
     text: str
     since: float
     until: float
     needs: tuple[str, ...]
     needs_only_one: bool = False
-    """True for a host, which can go on as soon as one of its threads can."""
+    """True for the host, which can go on as soon as any one of its threads can."""
 
 
 class _Report(NamedTuple):
@@ -60,35 +70,42 @@ class _Verdict(NamedTuple):
 
 
 class DeadlockDetector:
+    """One process's view of the wait-for graph, across all its streams and communicators."""
+
     def __init__(self) -> None:
         self.identity = secrets.token_hex(6)
+        """Names this process in the graph."""
         self.streams: weakref.WeakValueDictionary[int, CpuStream] = weakref.WeakValueDictionary()
         self.users: dict[int, dict[int, threading.Thread]] = {}
-        """By device: the threads that have used its communicators."""
+        """By device: the host threads that have used its communicators."""
         self._lock = threading.Lock()
         self._graph_file: BinaryIO | None = None
         self._endpoints: dict[Endpoint, Sequence[BinaryIO]] = {}
         self._reports: dict[str, _Report] = {}
         """The newest report of each process."""
         self._verdicts: dict[str, _Verdict] = {}
-        """By stream. They travel with the reports, so that every rank in a cycle raises even if another leaves first."""
+        """By stream. Peers read these too, so every rank of a cycle raises even after another has left it."""
         self._refreshed = 0.0
 
     def graph_file(self) -> BinaryIO:
+        """Return the file in which this process publishes the graph. It is created at the first call."""
         with self._lock:
             self._graph_file = self._graph_file or _system.anonymous_file()
             return self._graph_file
 
     def note_user(self, device: int) -> None:
+        """Record that this thread communicates on `device`. The host is blocked only when all such threads are."""
         users, thread = self.users.setdefault(device, {}), threading.current_thread()
         if users.get(threading.get_ident()) is not thread:
             users[threading.get_ident()] = thread
 
     def add(self, endpoint: Endpoint, peer_graph_files: Sequence[BinaryIO]) -> None:
+        """Start watching a rank. The detector takes ownership of its peers' files."""
         with self._lock:
             self._endpoints[endpoint] = peer_graph_files
 
     def remove(self, endpoint: Endpoint) -> None:
+        """Stop watching a rank, and close its peers' files."""
         with self._lock:
             for graph_file in self._endpoints.pop(endpoint, ()):
                 graph_file.close()
@@ -102,7 +119,10 @@ class DeadlockDetector:
                 self._graph_file = None
 
     def find_deadlock(self, endpoint: Endpoint, *, refresh: bool) -> str | None:
-        """Return the deadlock that the endpoint's stalled operation is part of, in words, if there is one."""
+        """Return a description of the deadlock that the endpoint's stalled operation is in, or `None`.
+
+        The graph is rebuilt only a few times a second, however many ranks ask, unless `refresh` is true.
+        """
         assert endpoint.stall is not None
         key = self._key(endpoint.operations[0][0])
         with self._lock:
@@ -120,6 +140,8 @@ class DeadlockDetector:
         return f"{self.identity}/stream {stream.native_handle}"
 
     def _local_nodes(self, now: float) -> Iterator[tuple[str, Node]]:
+        """Yield this process's vertices with their keys: waiting streams, blocked hosts, and then ranks."""
+
         def is_blocked(wait: Wait | None) -> bool:
             return wait is not None and wait.stream.done < wait.ticket
 
@@ -155,6 +177,7 @@ class DeadlockDetector:
                 yield stands_for, Node(text, stall.since, stall.checked, needs)
 
     def _find_deadlocks(self, now: float) -> None:
+        """Record a verdict for every wait that was stuck at one of the tested instants."""
         # A peer's nodes are decoded as plain tuples.
         nodes = {key: Node(*node) for report in self._reports.values() for key, node in report.nodes.items()}
         for age in _AGES:
@@ -165,6 +188,7 @@ class DeadlockDetector:
                     self._verdicts[key] = _Verdict(node.since, now, _describe(key, stuck))
 
     def _read_graph_files(self, now: float) -> None:
+        """Merge the peers' newer reports and verdicts into this process's, and forget those that have expired."""
         for graph_file in (graph_file for graph_files in self._endpoints.values() for graph_file in graph_files):
             header = os.pread(graph_file.fileno(), _HEADER.size, 0)
             size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
@@ -189,7 +213,7 @@ class DeadlockDetector:
 
 
 def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
-    """Return the nodes that can never go on. Whatever is not listed is taken to be running."""
+    """Return the nodes that can never go on. A need that is not among `nodes` is taken to be running."""
     stuck = dict(nodes)
     while True:
         movable = [
@@ -204,6 +228,7 @@ def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
 
 
 def _describe(start: str, stuck: Mapping[str, Node]) -> str:
+    """Write the error message, with a line for each stuck wait that `start` depends on."""
     lines: dict[str, str] = {}
     unvisited = [start]
     while unvisited:

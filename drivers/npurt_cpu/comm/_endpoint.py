@@ -1,4 +1,4 @@
-"""One rank's conversation with its peers, and all the ways in which waiting for them can end."""
+"""One rank's exchange of control messages with its peers, and every way in which a wait for them can fail."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mailbox import Mailbox, Message
 
 ROUND, OFFER, RECEIPT = range(3)
-"""The kinds of message: a step of a collective, a send that is ready, and word that it was received."""
+"""The kinds of message: a step of a collective, a send whose data is ready, and the confirmation of its receive."""
 
 _FAST_WAIT_SECONDS = 0.02
+"""How long a wait lasts before it starts to look for failures. Most waits end sooner, and skip that cost."""
 _CHECK_INTERVAL_SECONDS = 0.25
+"""How often a longer wait looks for a deadlock."""
 
 
 class Stall(NamedTuple):
-    """An operation that had heard nothing from `peers` between `since` and `checked`."""
+    """A record that the running operation received nothing from `peers` between `since` and `checked`."""
 
     peers: Sequence[int]
     since: float
@@ -36,16 +38,22 @@ class DeadlockFinder(Protocol):
 
 
 class Endpoint:
+    """One rank's state in a communicator: the messages that it has received, its operations, and its error.
+
+    Only the running operation sends and waits, on its stream's thread. Any thread may call `fail` and `leave`.
+    """
+
     def __init__(self, identity: str, member: Membership, mailbox: Mailbox, detector: DeadlockFinder) -> None:
         self.identity = identity
+        """Names the communicator, and is the same on all its ranks."""
         self.member = member
         self.rank = member.rank
         self.peers = [peer for peer in range(member.size) if peer != member.rank]
         self.mailbox = mailbox
         self.received: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in range(3)]
-        """What has arrived, by kind and sender."""
+        """The bodies of the messages that have arrived and not been consumed, by kind and then by sender."""
         self.operations: deque[tuple[CpuStream, Label]] = deque()
-        """Those queued and not finished. The first is the only one that can be running."""
+        """The operations that are queued and not finished. Only the first can be running."""
         self.last_finished = 0.0
         self.stall: Stall | None = None
         self.error: CommError | None = None
@@ -57,7 +65,10 @@ class Endpoint:
         return f"rank {self.rank}" if name is None else f"rank {self.rank} of communicator {name!r}"
 
     def fail(self, error: CommError, reason: ExitReason | None = None) -> CommError:
-        """Finish the communicator, unless it is already, and return the error that did."""
+        """End the communicator with `error`, unless it has ended already, and return the error that ended it.
+
+        Peers are given `reason`, which by default is derived from the error.
+        """
         with self._lock:
             if self.error is None:
                 # Peers are told first: once the error is known here, the buffers that they read may be reused.
@@ -68,15 +79,17 @@ class Endpoint:
             return self.error
 
     def leave(self, kind: str, action: str) -> None:
+        """End the communicator of this rank's own accord. `action` completes a sentence that begins "rank N"."""
         text = f"rank {self.rank} {action}"
         self.fail(AbortedError(f"the communicator was aborted: {text}"), ExitReason(kind, text[:4000]))
 
     def fail_because(self, reason: ExitReason, label: Label) -> CommError:
-        """Fail on account of a peer, and pass its reason on."""
+        """End the communicator because a peer has left, and pass that peer's reason on to the others."""
         passed = reason._replace(kind="failed") if reason.kind == "closed" else reason
         return self.fail(reason.to_error(f"{label} on {self}"), passed)
 
     def time_out(self, label: Label, awaited: str) -> CommError:
+        """End the communicator with a timeout, and return the error to raise."""
         return self.fail(
             CommTimeoutError(
                 f"{label} on {self} timed out after {self.member.timeout:g} s waiting for {awaited}; if it is only "
@@ -89,7 +102,11 @@ class Endpoint:
         self.mailbox.post(self.peers, (ROUND, self.rank, body))
 
     def barrier(self, *, spin: bool = True) -> None:
-        """Meet every peer. A peer that gave up on the way, and may have reused its buffers, fails it."""
+        """Block until every peer has reached the same barrier.
+
+        This fails if a peer has left, since it may have reused its buffers. So a barrier that succeeds proves that
+        what this rank read from its peers before it was valid.
+        """
         self.broadcast(None)
         rounds = self.received[ROUND]
         while late := [peer for peer in self.peers if not rounds[peer]]:
@@ -99,24 +116,33 @@ class Endpoint:
         self.flush()
 
     def flush(self) -> None:
-        """See that all that was posted reached a rank which was still waiting for it."""
+        """Block until every posted message is in its peer's inbox, and fail if a peer had left before that."""
         mailbox = self.mailbox
         while mailbox.unsent() or mailbox.undeliverable:
             self.wait(())
 
     def wait(self, late: Collection[int], *, spin: bool = True) -> None:
-        """Block until there is news, while the running operation needs to hear from `late`."""
+        """Block until a message arrives or posted ones have been delivered. The caller then checks what it needs.
+
+        Args:
+            late: The peers that the running operation still needs a message from.
+            spin: Whether the mailbox may poll for a moment before it sleeps.
+        Raises:
+            CommError: An awaited peer has left, the wait is in a deadlock or timed out, or this rank was aborted.
+        """
         mailbox = self.mailbox
         may_have_failed = mailbox.exit_reasons or self.error is not None
         message = None if may_have_failed else mailbox.receive(_FAST_WAIT_SECONDS, spin=spin)
         self.store(message or self._wait_long(late))
 
     def store(self, message: Message | None) -> None:
+        """Add a message from the mailbox to `received`."""
         if message is not None:
             kind, sender, body = message
             self.received[kind][sender].append(body)
 
     def _wait_long(self, late: Collection[int]) -> Message | None:
+        """Wait as `wait` does, while looking for failures and showing the stall to the deadlock detector."""
         mailbox, label = self.mailbox, self.operations[0][1]
         since = time.monotonic()
         timeout = 0.0
@@ -125,7 +151,7 @@ class Endpoint:
                 with self._lock:
                     if self.error is not None:
                         raise self.error
-                # Taken before the look: whatever a peer sent before it left is then sure to be seen.
+                # Copy the exit reasons before receiving, so that a peer's last messages are seen before its exit.
                 exit_reasons, checked = dict(mailbox.exit_reasons), time.monotonic()
                 message = mailbox.receive(timeout)
                 awaited = sorted({*late, *mailbox.unsent(), *mailbox.undeliverable})

@@ -1,6 +1,8 @@
-"""Sums of float16 and bfloat16 by integer shifts and masks, which NumPy vectorises, unlike its conversions.
+"""Fast sums of float16 and bfloat16.
 
-Each gives the bits that summing in float32, in order, and rounding once to nearest-even would.
+NumPy converts these types one element at a time, but it vectorises integer shifts and masks, so the conversions
+here are made of those. The result has the same bits as summing in float32, in order, and rounding once to
+nearest-even.
 """
 
 from __future__ import annotations
@@ -19,9 +21,9 @@ _HIGH = np.uint32(0xFFFF0000)
 
 
 def try_sum(out: Vector, sources: Sequence[Vector], scratch: Vector) -> bool:
-    """Sum into `out`, which may be a source. Return false, with nothing done, for what needs the general way.
+    """Sum the sources into `out`, which may be one of them. `scratch` must have 8 bytes for each element.
 
-    `scratch` has 8 bytes for each element.
+    Return false, having done nothing, if the arrays are short, have an odd length, or could overflow float16.
     """
     if out.size < _MIN_SIZE or out.size % 2:
         return False
@@ -43,7 +45,8 @@ def _safe_magnitude(count: int) -> int:
 
 
 def _sum_float16(out: Vector, sources: Sequence[Vector], bits: Vector, spare: Vector) -> None:
-    # Scaled by 2**-112, float16's subnormals are float32's, so they need no case of their own.
+    """Sum values that are known not to overflow. `bits` and `spare` are temporaries, with a word for each value."""
+    # Scaling by 2**-112 maps float16's subnormals onto float32's, so they need no special case.
     total = widen_scaled(sources[0], bits)
     for source in sources[1:]:
         total += widen_scaled(source, spare)
@@ -55,7 +58,10 @@ def _sum_float16(out: Vector, sources: Sequence[Vector], bits: Vector, spare: Ve
 
 
 def _sum_bfloat16(out: Vector, sources: Sequence[Vector], high: Vector, low: Vector, spare: Vector) -> None:
-    """Each word holds two values, and either half of it, with the rest cleared, is a float32."""
+    """Sum arrays that are viewed as 32-bit words, each of which holds two values.
+
+    A bfloat16 is the top half of a float32. So a mask widens the high value of a word, and a shift the low one.
+    """
     for bits, extract, operand in ((high, np.bitwise_and, _HIGH), (low, np.left_shift, np.uint32(16))):
         total = extract(sources[0], operand, out=bits).view(np.float32)
         for source in sources[1:]:
@@ -67,7 +73,7 @@ def _sum_bfloat16(out: Vector, sources: Sequence[Vector], high: Vector, low: Vec
 
 
 def _round_off(bits: Vector, dropped: int, spare: Vector) -> None:
-    """Add to `bits` what makes cutting off the low ones round to nearest, ties to even."""
+    """Add a bias to `bits`, so that cutting off the `dropped` low bits rounds to nearest, with ties to even."""
     np.right_shift(bits, dropped, out=spare)
     spare &= 1
     bits += spare

@@ -1,4 +1,4 @@
-"""Which bytes of which buffer each collective moves."""
+"""The layout of each collective: how large its buffers are, and which bytes go where."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def buffer_sizes(work: Collective, rank: int, size: int) -> tuple[int, int]:
 
 
 def incoming_parts(work: Collective, rank: int, send_counts: Sequence[Sequence[int]]) -> list[Part]:
-    """For a collective that only moves data, list what `rank` gets, given every rank's send counts."""
+    """List the parts that `rank` receives in a collective that does not reduce, given every rank's send counts."""
     itemsize = work.dtype.itemsize
     part = work.size * itemsize
     match work.kind:

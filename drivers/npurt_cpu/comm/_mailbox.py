@@ -1,4 +1,4 @@
-"""How ranks pass small messages."""
+"""The interface through which ranks exchange control messages. Each transport implements it."""
 
 from __future__ import annotations
 
@@ -13,38 +13,39 @@ Message = tuple[int, int, Any]
 
 
 class Mailbox(ABC):
-    """One rank's inbox, and its way to every peer's. Messages from one peer arrive in order.
+    """One rank's inbox, and its means of sending to every peer's. Messages from one peer arrive in order.
 
-    One thread at a time may post and receive; any thread may call `shut_down` and `poll_exits`.
+    One thread at a time may post and receive. Any thread may call `shut_down` and `poll_exits`.
     """
 
     def __init__(self) -> None:
         self.exit_reasons: dict[int, ExitReason] = {}
-        """Peers known to have left. Whatever they sent before can still be received."""
+        """The peers that are known to have left, and why. What they sent before leaving can still be received."""
         self.undeliverable: set[int] = set()
-        """Peers that had left before a message reached them."""
+        """The peers that had left before a message from this rank reached them."""
 
     @abstractmethod
     def post(self, peers: Sequence[int], message: Message) -> None:
-        """Send without blocking."""
+        """Send a message to each of `peers` without blocking. A peer that has left is added to `undeliverable`."""
 
     @abstractmethod
     def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
-        """Return the next message; or `None` on timeout, and early when something else has changed.
+        """Return the next message, or `None` after `timeout` seconds.
 
-        With `spin` it may poll for a moment before it sleeps, since waking takes longer than most steps.
+        It may return `None` sooner if something else has changed, such as a peer leaving. With `spin` it may poll
+        for a moment before it sleeps, because waking up takes longer than most steps of a collective.
         """
 
     @abstractmethod
     def shut_down(self, reason: ExitReason) -> None:
-        """Leave: from now on messages to this rank bounce, and peers can read why."""
+        """Leave the communicator: refuse further messages, tell the peers why, and wake a blocked `receive`."""
 
     def unsent(self) -> Collection[int]:
-        """Return the peers whose inboxes are too full for what was posted to them."""
+        """Return the peers for which messages are held back, because their inboxes are full."""
         return ()
 
     def poll_exits(self) -> dict[int, ExitReason]:
-        """Return the peers that have left by now, without receiving anything."""
+        """Return the peers that have left by now, and why, without receiving any message."""
         return dict(self.exit_reasons)
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Who may join a communicator: the rules that every transport's rendezvous applies."""
+"""The messages and rules of joining a communicator, which the rendezvous of every transport shares."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ USED_UP = (
 
 
 class RootPayload(NamedTuple):
-    """The contents of a root info."""
+    """The cpu driver's part of a root info: where the rendezvous server is, and the secret that it asks for."""
 
     transport: str
+    """The transport's name. It gives `host` and `address` their meaning."""
     host: str
     address: str
     token: bytes
 
     @classmethod
     def parse(cls, data: bytes) -> RootPayload:
+        """Decode a payload, or raise `ValueError`."""
         try:
             fields = decode(data)
         except ValueError:
@@ -37,20 +39,24 @@ class RootPayload(NamedTuple):
 
 
 class JoinRequest(NamedTuple):
-    """One rank's request to join."""
+    """What a rank sends to the rendezvous server in order to join."""
 
     token: bytes
     rank: int
     size: int
     buffer_size_mb: int
+    """0 stands for the default."""
     timeout: float
     device: str
-    """Names the physical device, whatever number this process sees it under."""
+    """Names the physical device, whatever number it has in this process."""
     process: str
+    """Equal for ranks that are threads of one process."""
     site: str
+    """The source line of the call, for messages."""
 
     @classmethod
     def parse(cls, data: bytes) -> JoinRequest | None:
+        """Decode bytes from an unauthenticated sender. Return `None` unless they are a well-formed request."""
         try:
             fields = decode(data)
         except ValueError:
@@ -59,6 +65,8 @@ class JoinRequest(NamedTuple):
 
 
 class JoinTable:
+    """The ranks that a rendezvous server has admitted so far, and the earliest of their deadlines."""
+
     def __init__(self) -> None:
         self.members: dict[int, JoinRequest] = {}
         self.deadline = math.inf
@@ -68,6 +76,7 @@ class JoinTable:
         return any(len(self.members) == request.size for request in self.members.values())
 
     def admit(self, request: JoinRequest) -> None:
+        """Add a rank, or raise `MismatchError` if its request conflicts with an earlier one."""
         for other in self.members.values():
             if other.size != request.size:
                 problem = f"say that the size is {other.size} and {request.size}; pass the same size"
@@ -81,12 +90,14 @@ class JoinTable:
             else:
                 continue
             raise MismatchError(
-                f"rank {other.rank}, joining at {other.site}, and rank {request.rank}, joining at {request.site}, {problem}"
+                f"rank {other.rank}, joining at {other.site}, and rank {request.rank}, "
+                f"joining at {request.site}, {problem}"
             )
         self.members[request.rank] = request
         self.deadline = min(self.deadline, time.monotonic() + request.timeout)
 
     def check_deadline(self) -> None:
+        """Raise `CommTimeoutError`, naming the missing ranks, if the timeout of any admitted rank has passed."""
         if time.monotonic() >= self.deadline:
             first = min(self.members.values(), key=lambda request: request.timeout)
             late = set(range(first.size)) - set(self.members)
@@ -97,10 +108,12 @@ class JoinTable:
 
 
 def refusal(error: CommError) -> bytes:
+    """Encode the reply that makes a joining rank raise `error`."""
     return encode(("refused", type(error).__name__, str(error)[:8000]))
 
 
 def raise_if_refused(reply: tuple[Any, ...]) -> None:
+    """Raise the error in a decoded reply, if it is a `refusal`. Only a `CommError` can come out of one."""
     if reply[0] == "refused":
         kind = getattr(errors, reply[1], CommError)
         raise (kind if issubclass(kind, CommError) else CommError)(reply[2])

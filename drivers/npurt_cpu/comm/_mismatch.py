@@ -1,4 +1,4 @@
-"""Telling whether ranks agree about an operation, and saying how they do not."""
+"""Checking that ranks agree about an operation, and reporting how they differ."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from npurt.errors import MismatchError
 
 
 class Header(NamedTuple):
-    """What a rank tells the others before any data moves."""
+    """A rank's description of its call, which it sends to its peers before any data moves."""
 
     signature: str
     file: str
     line: int
     data: Any = None
-    """How to get at its buffers. The transport decides what that takes."""
+    """What a peer needs in order to read this rank's buffers. Only the transport knows its form."""
     send_counts: Sequence[int] = ()
     recv_counts: Sequence[int] = ()
     contents: str = ""
@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
 
 def disagreement(headers: dict[int, Header]) -> MismatchError:
-    """Describe who called what, the fewest first."""
+    """Return an error that lists which ranks called what. The smallest group, the likely culprit, comes first."""
     groups: dict[tuple[str, str, int], list[int]] = {}
     for rank, header in sorted(headers.items()):
         groups.setdefault(header[:3], []).append(rank)
@@ -36,6 +36,7 @@ def disagreement(headers: dict[int, Header]) -> MismatchError:
 
 
 def check_collective(headers: Sequence[Header]) -> None:
+    """Raise `MismatchError` unless the headers, in rank order, describe one collective with matching counts."""
     first = headers[0]
     for header in headers:
         if header.signature != first.signature:

@@ -1,4 +1,9 @@
-"""What a communicator does on every transport: match the ranks' calls, then let the data move."""
+"""The protocol by which ranks match their calls, before a transport moves the data.
+
+A collective begins with every rank sending its header to every other, so each sees a mismatch for itself. A send
+posts an offer and waits for a receipt, which the receiver posts once it has fetched the data. A send therefore
+waits for its receive at every size, as it does on Ascend.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +27,21 @@ from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
 from npurt_cpu.memory import Memory
 
 _MAX_PATH = 1000
+"""How many characters of a source file's path go in a header, which must fit in one message."""
 
 
 @functools.lru_cache(maxsize=1024)
 def _contents(size: int, dtype: np.dtype[Any]) -> str:
+    """Describe a buffer in words. The result is cached because `dtype.name` is slow."""
     return f"{size} x {dtype.name}"
 
 
 class CpuComm(DriverComm):
+    """One rank of a communicator. A subclass for each transport moves the data.
+
+    The public methods only queue work. The abstract ones run on the stream's thread, one operation at a time.
+    """
+
     def __init__(self, endpoint: Endpoint, memory: Memory, detector: DeadlockDetector) -> None:
         self._endpoint = endpoint
         self._memory = memory
@@ -41,14 +53,16 @@ class CpuComm(DriverComm):
         return self._endpoint.error
 
     @abstractmethod
-    def _run_collective(self, work: Collective, label: Label) -> None: ...
+    def _run_collective(self, work: Collective, label: Label) -> None:
+        """Run a collective to its end. It must begin with `_exchange_headers`."""
 
     @abstractmethod
     def _offer(self, transfer: Transfer) -> object:
-        """Make a send's data available. Return what the receiver needs to fetch it."""
+        """Make a send's data available without blocking, and return what the receiver needs to fetch it."""
 
     @abstractmethod
-    def _fetch(self, transfer: Transfer, offered: Any) -> None: ...
+    def _fetch(self, transfer: Transfer, offered: Any) -> None:
+        """Fill a receive's buffer, given what `_offer` returned on the sender. The two are known to match."""
 
     def _borrows_sender_core(self, transfer: Transfer) -> bool:
         """Return whether the receiver copies with a second thread, so that the sender should sleep and not spin."""
@@ -68,22 +82,24 @@ class CpuComm(DriverComm):
         endpoint.leave("closed", "closed the communicator, or ended, without making the matching call")
         self._detector.remove(endpoint)
         self._is_closed = True
-        if not endpoint.operations:  # otherwise the last of them does it
+        if not endpoint.operations:  # otherwise `_finish` closes it after the last operation
             endpoint.mailbox.close()
 
     def _submit(self, stream: CpuStream, operation: Callable[[], None], label: Label) -> None:
+        """Queue an operation on a stream, and list it in the endpoint until it has finished or been skipped."""
         endpoint = self._endpoint
         self._detector.note_user(stream.device)
         entry, before = (stream, label), stream.queued
         try:
             endpoint.operations.append(entry)
             stream.submit(partial(self._run, operation, label), label, partial(self._skip, label))
-        except BaseException:  # Ctrl-C
+        except BaseException:  # Ctrl-C may arrive before or after the task is queued
             if stream.queued == before and entry in endpoint.operations:
                 endpoint.operations.remove(entry)
             raise
 
     def _run(self, operation: Callable[[], None], label: Label) -> None:
+        """Run an operation. Any failure ends the communicator, because its ranks are then out of step."""
         endpoint = self._endpoint
         try:
             if endpoint.error is not None:
@@ -98,6 +114,7 @@ class CpuComm(DriverComm):
             self._finish()
 
     def _skip(self, label: Label, fault: Fault) -> None:
+        """End the communicator because its stream skipped an operation, for which peers would otherwise wait."""
         cause = f"{fault.label} raised {fault.kind.__name__}: {fault.text}"
         text = f"rank {self._endpoint.rank} skipped {label}, since {cause}"
         self._endpoint.fail(
@@ -119,7 +136,11 @@ class CpuComm(DriverComm):
         data: object = None,
         counts: tuple[Sequence[int], Sequence[int]] = ((), ()),
     ) -> list[Header]:
-        """Begin a collective: swap headers with every peer, and raise unless all describe one operation."""
+        """Begin a collective: exchange headers with every peer, and return all of them in rank order.
+
+        Raises:
+            MismatchError: A peer called another collective, passed other arguments, or is sending to this rank.
+        """
         endpoint = self._endpoint
         own = Header(signature, label.site[0][-_MAX_PATH:], label.site[1], data, *counts)
         endpoint.broadcast(own)
@@ -137,6 +158,11 @@ class CpuComm(DriverComm):
         return headers
 
     def _run_transfers(self, transfers: Sequence[Transfer], label: Label) -> None:
+        """Run a batch of sends and receives to its end.
+
+        All sends are offered first, and receives are served as their offers arrive, so no transfer of the batch can
+        block another.
+        """
         endpoint = self._endpoint
         rank, received = endpoint.rank, endpoint.received
         file, line = label.site[0][-_MAX_PATH:], label.site[1]

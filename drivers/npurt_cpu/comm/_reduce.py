@@ -1,4 +1,8 @@
-"""Reductions with the same bits on every rank: in rank order, and with half types rounded only once."""
+"""The arithmetic of reductions.
+
+The result must have the same bits on every rank, at every size and on every run. So inputs are always combined in
+rank order, and the half types are accumulated in float32 and rounded once.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ Vector = np.ndarray[Any, Any]
 
 
 class _Scratch(threading.local):
-    """Kept from call to call: the C allocator would fault temporaries of this size in anew each time."""
+    """Temporary memory for each thread. It is kept, because a fresh block this large costs page faults each time."""
 
     memory = np.empty(0, np.uint8)
 
@@ -35,7 +39,7 @@ _scratch = _Scratch()
 
 
 def reduce_into(out: Vector, sources: Sequence[Vector], op: str) -> None:
-    """Combine the sources from first to last. `out` may be one of them."""
+    """Combine the sources element-wise, from first to last, into `out`, which may be one of them."""
     ufunc = _UFUNCS[op]
     with np.errstate(all="ignore"):
         if len(sources) == 1:
@@ -55,6 +59,7 @@ def reduce_into(out: Vector, sources: Sequence[Vector], op: str) -> None:
 
 
 def _reduce_halves(out: Vector, sources: Sequence[Vector], op: str) -> None:
+    """Reduce one chunk of float16 or bfloat16 by way of float32."""
     scratch = _scratch.take(8 * out.size)
     if op != "sum" or not try_sum(out, sources, scratch):
         first, second = scratch.view(np.uint32).reshape(2, -1)
@@ -65,10 +70,10 @@ def _reduce_halves(out: Vector, sources: Sequence[Vector], op: str) -> None:
 
 
 def _chunks(size: int, itemsize: int) -> Iterator[slice]:
-    """Cut a range into pieces that stay in the cache.
+    """Cut a range of elements into chunks that stay in the cache.
 
-    NumPy gives up the GIL in every call, and beside a thread that runs Python it takes 5 ms to get back.
-    After such a stall, fewer and larger pieces are faster.
+    NumPy releases the GIL in every call, and beside a thread that runs Python it takes 5 ms to get it back. Once
+    such a stall is seen the chunks grow, because making fewer calls then gains more than the cache does.
     """
     start, nbytes = 0, _CHUNK_BYTES
     while start < size:

@@ -1,4 +1,4 @@
-"""Windows: memory that peers write into, with a doorbell to wake whoever waits on it."""
+"""Windows: device memory that peers write into directly, and the doorbell that wakes a rank which waits on it."""
 
 from __future__ import annotations
 
@@ -14,15 +14,20 @@ from npurt_cpu.comm._reduce import Vector
 from npurt_cpu.memory import Memory, Region
 
 _MAX_POLL_SECONDS = 0.02
-"""Nobody rings for a stop, and one waiter can take another's ring, so waits also look now and then."""
+"""The longest sleep of a wait. It must poll, because a stop rings no doorbell and another waiter may take a ring."""
 _CLOSED_PEER_GRACE_SECONDS = 2.0
-"""How long a wait outlasts peers that left in good order, since the host may be about to stop it."""
+"""How long a wait goes on after a peer that it needs has closed normally, since the host may be about to stop it."""
 
 _open: set[CpuWindow] = set()
-"""Only `close` may release a window's sockets, even if the collector finds its owner in a cycle."""
+"""Keeps open windows alive. The collector would otherwise close their sockets if it found the owner in a cycle."""
 
 
 class CpuWindow(DriverWindow):
+    """One rank's window, with writable mappings of its peers' windows. It is usable after `connect`.
+
+    The doorbell is a socket pair. The owner polls one end, and the other travels with the region to every peer.
+    """
+
     def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int) -> None:
         self._endpoint = endpoint
         self._memory = memory
@@ -38,7 +43,7 @@ class CpuWindow(DriverWindow):
         self._ranks: Sequence[tuple[Region, int]] = ()
 
     def connect(self, ranks: Sequence[tuple[Region, int]]) -> None:
-        """Take every rank's region, and where its window starts in it."""
+        """Complete the window with every rank's region, and the offset at which that rank's window starts in it."""
         self._ranks = ranks
         self.sizes = [region.nbytes for region, _ in ranks]
 
@@ -47,18 +52,19 @@ class CpuWindow(DriverWindow):
         return region.bytes[offset : offset + region.nbytes]
 
     def note(self, rank: int) -> Vector:
+        """Return the last byte of the rank's region, which lies in the padding after its window."""
         return self._ranks[rank][0].bytes[-1:]
 
     def signal(self, rank: int) -> None:
-        # A socket call is a memory barrier, which a plain store to a flag is not on ARM.
+        # The socket call is also a memory barrier. ARM needs one between writing the data and writing its flag.
         doorbell = self._ranks[rank][0].doorbell
         assert doorbell is not None
         try:
             _system.send(doorbell, b"!")
-        except BlockingIOError:  # it has rung enough, but a call that fails may be no barrier
+        except BlockingIOError:  # the peer will wake, but a failed call may be no barrier, so make one that succeeds
             self._drain_doorbell()
             self.signal(self._endpoint.rank)
-        except ConnectionError:  # nobody listens any more
+        except ConnectionError:  # the peer has closed its window
             pass
 
     def wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
@@ -86,7 +92,7 @@ class CpuWindow(DriverWindow):
                     raise endpoint.fail_because(exit_reasons[min(absent)], label)
             if now - since > endpoint.member.timeout:
                 raise endpoint.time_out(label, "its peers' flags")
-        self._drain_doorbell()  # the barrier between seeing a flag and reading its data
+        self._drain_doorbell()  # this is the memory barrier between seeing a flag and reading its data
 
     def _drain_doorbell(self) -> None:
         with contextlib.suppress(BlockingIOError):

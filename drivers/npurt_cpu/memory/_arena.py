@@ -1,4 +1,4 @@
-"""The memory of one simulated device, or the host's pinned memory."""
+"""The allocator behind one simulated device, or behind the host's pinned memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ from npurt_cpu.memory._region import Region
 
 
 class Memory(VirtualMemory):
-    """Hands out addresses, lowest first, up to a capacity. An arena of `arena_size` is made on first use."""
+    """Hands out address ranges up to a capacity, as a vendor's allocator would. npurt's caches sit above it.
+
+    Plain allocations are whole pages, taken first-fit from arenas of at least `arena_size` bytes. Arenas are
+    created on demand, and are large so that peers have few regions to map. Each virtual memory reservation and each
+    window has a region of its own.
+    """
 
     def __init__(self, capacity: int, arena_size: int) -> None:
         self.capacity = capacity
@@ -25,18 +30,20 @@ class Memory(VirtualMemory):
         self._arena_size = arena_size
         self._lock = threading.Lock()
         self._index: tuple[list[int], list[Region]] = ([], [])
-        """Regions by origin. Replaced and never changed, so that stream threads read it without the lock."""
+        """The regions' origins in ascending order, and the regions. Replaced whole, so readers need no lock."""
         self._gaps: list[tuple[int, int]] = []
-        """The start and end of each free stretch of the arenas, ascending."""
+        """The start and end of each free range of the arenas, in ascending order."""
         self._sizes: dict[int, int] = {}
         self._spare_ranges: list[Region] = []
-        """Released reservations. Peers keep them mapped, so they are reused rather than replaced."""
+        """Released reservations. Peers keep them mapped, so they are reused instead of being replaced."""
 
     def locate(self, address: int) -> Region:
+        """Return the region that holds `address`, which must have come from this memory."""
         origins, regions = self._index
         return regions[bisect.bisect(origins, address) - 1]
 
     def view(self, address: int, nbytes: int) -> np.ndarray[Any, Any]:
+        """Return a range as an array of bytes, without copying. An empty range may have any address."""
         if not nbytes:
             return np.empty(0, np.uint8)
         region = self.locate(address)
@@ -44,6 +51,7 @@ class Memory(VirtualMemory):
         return region.bytes[offset : offset + nbytes]
 
     def allocate(self, nbytes: int) -> int:
+        """Return the address of `nbytes` new bytes, or raise `OutOfMemoryError`."""
         size = _whole_pages(nbytes)
         with self._lock:
             self._check_room(nbytes)
@@ -57,6 +65,7 @@ class Memory(VirtualMemory):
             return start
 
     def free(self, address: int) -> None:
+        """Return an allocation's pages to the system, and merge its range with the free ones beside it."""
         with self._lock:
             nbytes = self._sizes.pop(address)
             start, end = address, address + _whole_pages(nbytes)
@@ -80,6 +89,7 @@ class Memory(VirtualMemory):
             return self._add_region(Region.create(nbytes)).start
 
     def map(self, address: int, nbytes: int) -> None:
+        """Count a range against the capacity. The system backs its pages when they are first touched."""
         with self._lock:
             self._check_room(nbytes)
             self.used += nbytes
@@ -94,7 +104,7 @@ class Memory(VirtualMemory):
             self._spare_ranges.append(self.locate(address))
 
     def open_window(self, nbytes: int, doorbell: socket.socket) -> Region:
-        """Make a region that is never reused, so that a peer's late write into it can harm nothing."""
+        """Create a window's region. It is never reused, so a peer's late write into it can harm nothing."""
         with self._lock:
             self._check_room(nbytes)
             region = self._add_region(Region.create(nbytes, doorbell))
@@ -102,6 +112,7 @@ class Memory(VirtualMemory):
             return region
 
     def close_window(self, region: Region) -> None:
+        """Give up a window's pages and its share of the capacity. Peers may still have it mapped."""
         with self._lock:
             region.discard(region.start, region.nbytes)
             self.used -= region.nbytes

@@ -1,4 +1,4 @@
-"""Sparse shared mappings: where all simulated memory lives."""
+"""Regions: the sparse, shareable mappings that hold all simulated memory."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ ALIGNMENT = max(64 << 10, mmap.PAGESIZE)
 
 _lock = threading.Lock()
 _mapped: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+"""The regions of this process by identity, so that ranks which share a process map each region only once."""
 
 
 def _forget_in_child() -> None:
@@ -35,14 +36,15 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Region:
-    """One file, mapped once in each process that uses it. Only touched pages cost memory.
+    """An anonymous file and this process's mapping of it. Only the pages that are touched cost memory.
 
-    The mapping lasts while any NumPy view of it does, so a stale view never faults. Peers map a region
-    read-only, unless it has a `doorbell`, the socket that announces writes into a window.
+    The mapping lasts as long as any NumPy view of it, so a stale view never faults. Peers map a region read-only,
+    unless it is a window. A window has a `doorbell`, the socket on which writers wake its owner.
     """
 
     def __init__(self, identity: int, file: BinaryIO, doorbell: socket.socket | None, *, writable: bool) -> None:
         self.identity = identity
+        """A random number that names the region in every process."""
         self.doorbell = doorbell
         self._file = file
         closers: list[BinaryIO | socket.socket] = [file] if doorbell is None else [file, doorbell]
@@ -52,13 +54,15 @@ class Region:
         _system.exclude_from_core_dumps(self._mapping)
         self.bytes = np.frombuffer(self._mapping, np.uint8)
         self.origin = address_of(self.bytes)
+        """The address of the mapping, which differs between processes. Peers exchange offsets from it."""
         self.start = -(-self.origin // ALIGNMENT) * ALIGNMENT
-        """The first address to hand out."""
+        """The first address to hand out: the origin, rounded up to `ALIGNMENT`."""
         self.nbytes = self.bytes.size - ALIGNMENT
         _mapped[identity] = self
 
     @classmethod
     def create(cls, nbytes: int, doorbell: socket.socket | None = None) -> Region:
+        """Create a writable region with `nbytes` usable bytes, or raise `DriverError`."""
         try:
             file = _system.anonymous_file()
             try:
@@ -72,7 +76,7 @@ class Region:
 
     @classmethod
     def attach(cls, identity: int, fds: Sequence[int]) -> Region:
-        """Map a peer's region from its `descriptors`, which this call takes over."""
+        """Map a peer's region from its `descriptors`. This call takes ownership of them."""
         with _lock:
             region = _mapped.get(identity)
             if region is not None:
@@ -87,13 +91,16 @@ class Region:
                 raise _mapping_error(nbytes, error) from error
 
     def descriptors(self) -> list[int]:
+        """Return the file descriptors that a peer needs in order to `attach` the region."""
         return [self._file.fileno()] if self.doorbell is None else [self._file.fileno(), self.doorbell.fileno()]
 
     def discard(self, address: int, nbytes: int) -> None:
+        """Give the pages of a range back to the system. The range stays mapped."""
         _system.discard_pages(self._mapping, address - self.origin, nbytes)
 
 
 def _mapping_error(nbytes: int, error: OSError) -> DriverError:
+    """Describe a failure to map, with the resource limits that may have caused it."""
     limits = [
         f"`ulimit {flag}` is {write(limit)}"
         for flag, kind, write in (

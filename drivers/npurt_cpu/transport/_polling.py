@@ -7,7 +7,11 @@ from collections.abc import Iterator
 
 
 def backoff() -> Iterator[None]:
-    """Pace a polling loop: eagerly at first, and then sleeping for up to 5 ms."""
+    """Yield once for each turn of a polling loop.
+
+    For the first 20 ms it only gives up the processor between turns, which keeps latency low. After that it sleeps
+    for longer and longer, up to 5 ms, so that a long wait costs little CPU time.
+    """
     began = time.monotonic()
     while True:
         yield

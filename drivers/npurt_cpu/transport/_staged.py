@@ -23,6 +23,7 @@ from npurt_cpu.comm import REDUCTIONS, CpuComm, Vector, buffer_sizes, incoming_p
 from npurt_cpu.transport._polling import backoff
 
 _STAGE_BYTES = 16 << 20
+"""The most bytes that go to the library in one call."""
 _NOTHING = np.empty(0, np.uint8)
 
 _Request = TypeVar("_Request")
@@ -103,7 +104,11 @@ class StagedComm(CpuComm, Generic[_Request]):
                 target_part[:] = part
 
     def _reduce(self, work: Collective, data: Vector, out: Vector, step: int) -> None:
-        """Send each rank its share of every input, reduce the shares, and pass them on to where they belong."""
+        """Run a reduction, `step` bytes of each share at a time.
+
+        One all-to-all gives each rank its share of every input, which it reduces. A second delivers the results to
+        the ranks that need them, except in a reduce-scatter, where they are already in place.
+        """
         rank, size = self._endpoint.rank, self._endpoint.member.size
         nbytes = work.size * work.dtype.itemsize
         is_scattered = work.kind == "reduce_scatter"
@@ -121,13 +126,14 @@ class StagedComm(CpuComm, Generic[_Request]):
                 out[cut] = part
 
     def _all_to_all(self, outgoing: Sequence[Vector], sizes: Sequence[int]) -> list[Vector]:
-        """Give each rank its part of `outgoing`, and return the parts, of `sizes`, that the ranks gave."""
+        """Send each rank its part of `outgoing`, and return the part that each sent here, given their `sizes`."""
         sent, received = np.concatenate(outgoing), np.empty(sum(sizes), np.uint8)
         request = self._start_all_to_all(sent, [part.size for part in outgoing], received, list(sizes))
         self._wait(request, (sent, received), self._endpoint.peers)
         return np.split(received, list(accumulate(sizes[:-1])))
 
     def _wait(self, request: _Request, buffers: object, peers: Sequence[int]) -> None:
+        """Poll a request until it completes, or until this rank is aborted, one of `peers` fails, or time is up."""
         endpoint = self._endpoint
         label, deadline = endpoint.operations[0][1], time.monotonic() + endpoint.member.timeout
         try:
@@ -138,7 +144,7 @@ class StagedComm(CpuComm, Generic[_Request]):
                 if endpoint.error is not None:
                     raise endpoint.error
                 for peer, reason in endpoint.mailbox.exit_reasons.items():
-                    if peer in peers and reason.kind != "closed":  # one that closed had finished its part
+                    if peer in peers and reason.kind != "closed":  # a peer that closed had finished its part
                         raise endpoint.fail_because(reason, label)
                 if time.monotonic() > deadline:
                     raise endpoint.time_out(label, f"data from {format_ranks(peers)}")

@@ -17,6 +17,7 @@ from npurt_cpu.transport.local._queue_mailbox import QueueMailbox, SharedQueues
 from npurt_cpu.transport.local._socket_mailbox import SocketMailbox
 
 _TIMEOUT_SLACK_SECONDS = 2.0
+"""A rank waits this much longer than its timeout, so that the server's error, which names the late ranks, wins."""
 
 
 class RendezvousClient:
@@ -27,7 +28,11 @@ class RendezvousClient:
         self._shared_queues: weakref.WeakValueDictionary[bytes, SharedQueues] = weakref.WeakValueDictionary()
 
     def join(self, root: RootPayload, request: JoinRequest, graph_file: BinaryIO, creator: int | None) -> Connection:
-        """Block until all ranks are there. Return this rank's mailbox, and the other processes' graph_files."""
+        """Block until all ranks have joined, and return this rank's connection to them.
+
+        The mailbox uses queues if all ranks are threads of this process, and otherwise sockets. `creator` is the
+        rank that made the root info, if that is known, and is named when the server has gone.
+        """
         if root.host != _system.host_identity():
             raise CommError(
                 f"rank {request.rank} is on host {_system.host_identity()}, but the root info was made on "
@@ -63,6 +68,11 @@ class RendezvousClient:
 def _request_descriptors(
     server: socket.socket, root: RootPayload, request: JoinRequest, own_fds: list[int], resources: contextlib.ExitStack
 ) -> tuple[dict[int, socket.socket], list[BinaryIO]]:
+    """Send the join request with this rank's descriptors, and receive those of its peers into `resources`.
+
+    Return the socket that reaches each peer's inbox, and one wait-for graph file for each other process. Both are
+    empty if all ranks are in this process.
+    """
     server.setblocking(True)
     server.connect(root.address)
     server.settimeout(min(request.timeout + _TIMEOUT_SLACK_SECONDS, 1e6))

@@ -1,8 +1,11 @@
-"""The transport within one host: ranks read each other's buffers in place.
+"""Moving data within one host, where ranks read each other's buffers in place.
 
-A rank only ever writes its own memory. So a peer that is paused, and resumes after the others gave up and
-moved on, cannot overwrite anything. It may read stale data, but then the message that follows its last
-read bounces, and its operation fails.
+Windows aside, a rank only ever writes its own memory. Pushing data would be faster for sends and broadcasts, but
+a paused rank could then overwrite a buffer that its peer had given up on and reused.
+
+A paused rank can still read such a buffer. To catch this, a rank shuts down its mailbox before it reports a
+failure, and a reader sends the owner a message after its last read. If that message is undeliverable, the reader
+cannot trust what it read, and its operation fails.
 """
 
 from __future__ import annotations
@@ -30,9 +33,9 @@ from npurt_cpu.transport.local._copy import copy, uses_two_threads
 from npurt_cpu.transport.local._mailbox import LocalMailbox
 
 _INLINE_BYTES = 4096
-"""Data up to this size rides in the header, which saves the closing exchange."""
+"""Data up to this size is copied into the header. Nobody then reads a peer's buffer, so no final barrier is needed."""
 _ROUND_BYTES = 8 << 20
-"""How much a rank reduces before the others collect it, while it is still in the cache."""
+"""How much a rank reduces in one round of an all-reduce. Its peers then collect that while it is still in the cache."""
 
 
 _Exposed = bytes | tuple[int, int]
@@ -40,6 +43,8 @@ _Exposed = bytes | tuple[int, int]
 
 
 class DirectComm(CpuComm):
+    """A communicator whose ranks have mapped each other's memory."""
+
     def __init__(self, endpoint: Endpoint, memory: Memory, detector: DeadlockDetector) -> None:
         super().__init__(endpoint, memory, detector)
         assert isinstance(endpoint.mailbox, LocalMailbox)

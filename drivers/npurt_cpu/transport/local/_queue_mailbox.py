@@ -1,4 +1,4 @@
-"""The mailbox between threads of one process."""
+"""The mailbox for ranks that are all threads of one process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from npurt_cpu.transport.local._mailbox import LocalMailbox
 
 
 class SharedQueues:
-    """What the ranks of a communicator share when all are threads of one process."""
+    """The state that the `QueueMailbox`es of one communicator share."""
 
     def __init__(self) -> None:
         self.queues: dict[int, SimpleQueue[Message | None]] = {}
@@ -20,9 +20,11 @@ class SharedQueues:
 
 
 class QueueMailbox(LocalMailbox):
+    """A mailbox whose inbox is a queue. Messages are passed as objects, and `None` only wakes the receiver."""
+
     def __init__(self, shared: SharedQueues, rank: int, size: int) -> None:
         super().__init__()
-        self._shared = shared  # the rendezvous client holds it only weakly, for ranks that are still joining
+        self._shared = shared  # keeps it alive for ranks still joining, since the client holds it only weakly
         self._queues = [shared.queues.setdefault(peer, SimpleQueue()) for peer in range(size)]
         self._rank = rank
         self.exit_reasons = shared.exit_reasons

@@ -1,4 +1,4 @@
-"""The listener behind a root info. It introduces the ranks to each other, and then ends."""
+"""The rendezvous server for one host, which passes each rank's file descriptors to all the others."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from npurt_cpu.comm import MAX_MESSAGE, MAX_RANKS, JoinRequest, JoinTable, RootP
 from npurt_cpu.transport import RendezvousServer
 
 _HANDSHAKE_SECONDS = 5.0
+"""How long a connection may take to send its request, or a rank to take its peers' descriptors."""
 _LINGER_SECONDS, _STOP_GRACE_SECONDS = 60.0, 1.0
+"""How long the server stays after an error to tell late ranks, and how long once it has been asked to stop."""
 _FDS_PER_RANK = 2
 """A rank sends the sending end of its inbox, and its process's wait-for graph file."""
 
@@ -29,6 +31,11 @@ class _JoinedRank(NamedTuple):
 
 
 class LocalRendezvousServer(RendezvousServer):
+    """Listens on a Unix socket, and admits connections of this user that show the root info's token.
+
+    It only connects the ranks to each other. Once it has done so it ends, and takes no part in their communication.
+    """
+
     def __init__(self) -> None:
         address = _system.listening_address(secrets.token_hex(12))
         self._listener = _system.new_socket()
@@ -48,7 +55,7 @@ class LocalRendezvousServer(RendezvousServer):
         self._error: CommError | None = None
         self._is_stopping = False
         self._ranks_to_refuse = 0
-        """After an error: how many ranks may still arrive and should hear of it."""
+        """After an error: how many ranks may still arrive, and should be told of it."""
         super().__init__(RootPayload("direct", _system.host_identity(), address, secrets.token_bytes(32)))
 
     def _interrupt(self) -> None:
@@ -92,7 +99,7 @@ class LocalRendezvousServer(RendezvousServer):
             if self._stop_receiver in ready:
                 if self._error is None or isinstance(self._error, CommTimeoutError):
                     return False
-                # Ranks that are a moment behind should hear the real cause, and not blame this process.
+                # Ranks that are a moment behind should be told the real cause, instead of blaming this process.
                 self._table.deadline = min(self._table.deadline, time.monotonic() + _STOP_GRACE_SECONDS)
                 self._is_stopping = True
             if self._error is None:

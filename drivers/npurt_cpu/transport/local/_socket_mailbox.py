@@ -1,4 +1,4 @@
-"""The mailbox between processes of one host."""
+"""The mailbox for ranks in several processes of one host."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ from npurt_cpu.transport.local._mailbox import LocalMailbox
 _SPIN_SECONDS = 0.001
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _RIGHTS_SPACE = socket.CMSG_SPACE(8)
+"""Room for the two descriptors that a region can have."""
 
 
 class SocketMailbox(LocalMailbox):
-    """Each rank reads one end of a socket pair, and all its peers hold the other end.
+    """A mailbox whose inbox is one end of a socket pair. Every peer holds the other end, to send on.
 
-    So a wait is one `poll`, and a dead rank shows as a hang-up. A rank that leaves writes its reason the
-    other way, where every peer can peek at it.
+    So a wait for any number of peers is one `poll`, and a dead rank shows as a hang-up. A rank that leaves writes
+    its exit reason in the opposite direction, where each peer can peek at it without consuming it.
+
+    A region is shared by a message that holds its identity and carries its descriptors.
     """
 
     def __init__(self, inbox: socket.socket, senders: dict[int, socket.socket], rank: int) -> None:
@@ -35,10 +38,13 @@ class SocketMailbox(LocalMailbox):
         self._senders = senders
         self._peers = {sender.fileno(): peer for peer, sender in senders.items() if peer != rank}
         self._may_spin = len(senders) <= _system.usable_cores()
+        """Spinning pays only if every rank has a core. Otherwise it delays the very peer that is awaited."""
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self._encode = new_encoder()
         self._shared: set[tuple[int, int]] = set()
+        """The pairs of a peer and a region's identity for which descriptors have been sent."""
         self._outboxes: dict[int, deque[tuple[bytes, Region | None]]] = {}
+        """By peer: the messages that did not fit in its inbox. `receive` sends them later, in order."""
         self._peek_lock = threading.Lock()
         self._poller = select.poll()
         for fd in (inbox.fileno(), *self._peers):
@@ -60,6 +66,7 @@ class SocketMailbox(LocalMailbox):
             self._outboxes.setdefault(peer, deque()).append((data, region))
 
     def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
+        """Return false if the message must be tried again later, and true if it was sent or the peer has left."""
         try:
             _system.send(self._senders[peer], data, region.descriptors() if region else ())
         except BlockingIOError:
@@ -77,7 +84,7 @@ class SocketMailbox(LocalMailbox):
         return self._outboxes
 
     def _flush(self) -> bool:
-        """Send what now fits, and return whether anything did."""
+        """Send the held-back messages that now fit, and return whether any did."""
         progressed = False
         for peer, outbox in list(self._outboxes.items()):
             while outbox and self._try_send(peer, *outbox[0]):
@@ -127,9 +134,10 @@ class SocketMailbox(LocalMailbox):
         return dict(self.exit_reasons)
 
     def _read_exit_reason(self, peer: int) -> None:
+        """Record why a peer has left. One that wrote no reason has died."""
         data = b""
         with self._peek_lock:
-            for _ in range(2):  # a peer that left mail unread costs one reader a reset first
+            for _ in range(2):  # if the peer left messages unread, the first read fails with a connection reset
                 with contextlib.suppress(OSError):
                     data = data or self._senders[peer].recv(MAX_MESSAGE, socket.MSG_PEEK)
         self.exit_reasons.setdefault(peer, ExitReason(*decode(data)) if data else ExitReason.death(peer))

@@ -1,4 +1,4 @@
-"""Control messages over MPI. No call here blocks, so that timeouts and aborts work."""
+"""Control messages over MPI."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from npurt_cpu.transport.mpi._requests import send_detached, try_receive
 
 CONTROL_TAG, DATA_TAG = 1, 2
 _EXIT = -1
+"""The kind of the message that carries a rank's exit reason. It never leaves the mailbox."""
 
 _lock = threading.Lock()
 _awaiting_free: list[MpiMailbox] = []
-"""Closed mailboxes that a peer may still write to."""
+"""Closed mailboxes whose MPI communicators cannot be freed yet, because a peer may still send on them."""
 
 
 class MpiMailbox(Mailbox):
+    """A mailbox on an MPI communicator of its own. It polls and never blocks in MPI, so timeouts and aborts work."""
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         super().__init__()
         self.comm = comm
@@ -55,7 +58,10 @@ class MpiMailbox(Mailbox):
                     send_detached(self.comm, encode((_EXIT, self.comm.rank, reason)), peer, CONTROL_TAG)
 
     def close(self) -> None:
-        """Free the MPI communicator once every peer has left it, so that no late message finds its successor."""
+        """Free the MPI communicator, now or at a later `close`, once every rank has closed it normally.
+
+        MPI reuses the identifier of a freed communicator, so a late message could otherwise reach a new one.
+        """
         with _lock:
             candidates = [*_awaiting_free, self]
             _awaiting_free.clear()

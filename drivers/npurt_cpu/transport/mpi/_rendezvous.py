@@ -1,4 +1,4 @@
-"""The rendezvous over MPI. Importing this module initialises MPI."""
+"""The rendezvous over MPI, by messages on `COMM_WORLD`. A root info's address is its creator's rank there."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from npurt_cpu.transport.mpi._mailbox import MpiMailbox
 from npurt_cpu.transport.mpi._requests import send_detached, try_receive
 
 _TIMEOUT_SLACK_SECONDS = 2.0
+"""A rank waits this much longer than its timeout, so that the server's error, which names the late ranks, wins."""
 _used_tokens: set[bytes] = set()
+"""The root infos that this process has joined. MPI cannot tell that a server has ended, so reuse is caught here."""
 
 
 def _tags(token: bytes) -> Iterator[int]:
-    """Yield the tags, on `COMM_WORLD`, of a root info's requests, its replies and its group."""
+    """Yield a root info's tags for requests, replies and group creation. The token keeps root infos apart."""
     first = int.from_bytes(token[:4], "little") % ((MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 3) * 3
     yield from range(first, first + 3)
 
 
 class MpiRendezvousServer(RendezvousServer):
-    """Hears every rank's request, and answers each with the members' ranks in `COMM_WORLD`."""
+    """Collects every rank's request, and answers each with the members' ranks in `COMM_WORLD`."""
 
     def __init__(self) -> None:
         self._is_stopped = False
@@ -66,6 +68,7 @@ class MpiRendezvousServer(RendezvousServer):
 
 
 def join_over_mpi(root: RootPayload, request: JoinRequest) -> MpiMailbox:
+    """Block until all ranks have joined, and return a mailbox on a new MPI communicator of just those ranks."""
     world = MPI.COMM_WORLD
     who = f"rank {request.rank} cannot join at {request.site}"
     if request.size > world.size or not root.address.isdecimal() or int(root.address) >= world.size:

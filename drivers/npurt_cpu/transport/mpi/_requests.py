@@ -9,28 +9,31 @@ from mpi4py import MPI
 
 _lock = threading.Lock()
 _in_flight: list[tuple[MPI.Request, object]] = []
-"""Requests that nobody waits for, with the buffers that MPI may use until they complete."""
+"""The requests that nobody waits for, with the buffers that MPI may use until they complete."""
 
 
 def detach(request: MPI.Request, buffers: object) -> None:
+    """Stop waiting for a request, and keep its buffers alive until it completes."""
     with _lock:
         _in_flight.append((request, buffers))
     _reap()
 
 
-@atexit.register  # MPI complains at its end of requests that were never tested
+@atexit.register  # MPI_Finalize complains about requests that were never tested
 def _reap() -> None:
+    """Forget the detached requests that have completed."""
     with _lock:
         if not MPI.Is_finalized():
             _in_flight[:] = [entry for entry in _in_flight if not entry[0].Test()]
 
 
 def send_detached(comm: MPI.Comm, data: bytes, peer: int, tag: int) -> None:
+    """Start sending bytes, and return without waiting."""
     detach(comm.Isend([data, MPI.BYTE], peer, tag), data)
 
 
 def try_receive(comm: MPI.Comm, tag: int) -> tuple[int, bytes]:
-    """Return the source and bytes of a message that has arrived; the bytes are empty if none has."""
+    """Return the source and bytes of a message that has arrived. The bytes are empty if none has."""
     status = MPI.Status()
     message = comm.Improbe(MPI.ANY_SOURCE, tag, status)
     if message is None:
