@@ -79,7 +79,7 @@ class Allocation:
         """Whether new work may use it."""
         self.uses: dict[StreamState, int] = {}
         """The position of the last operation that uses it, on each stream. The allocator delays reuse until then."""
-        self.history: Any = None
+        self.history: object = None
         """The race checker's record of the accesses to it."""
         self.attachment: object = None
         """Whatever a higher layer wants to find again from the memory, and to keep alive with it."""

@@ -1,20 +1,21 @@
-"""The race checker. It judges by the order that the program asked for, so timing never changes a verdict."""
+"""The race checker. It judges by the order that the program asked for, not by the order in which work ran."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from npurt.debug.checker import _report
-from npurt.debug.checker._history import SETTLED, Access, AllocationWrite, History, PreviousAccess
-from npurt.debug.checker._intervals import IntervalMap
+from npurt.debug.checker._access import Access, AllocationWrite
+from npurt.debug.checker._collective_order import CollectiveOrder
+from npurt.debug.checker._freed import FreedArrays
+from npurt.debug.checker._history import History
 from npurt.debug.checker._suppress import is_suppressed
 from npurt.debug.checker._watch import Watches
-from npurt.driver import Label, Site
+from npurt.driver import Label
 from npurt.engine import (
     Allocation,
-    CommInfo,
-    DeviceState,
+    Clock,
     HostAccess,
     Observer,
     Operation,
@@ -24,149 +25,134 @@ from npurt.engine import (
     call_site,
     warn_at,
 )
-from npurt.errors import CommOrderWarning, UninitializedWarning
-
-
-def _is_unsuppressed(start: int, end: int) -> bool:
-    return not is_suppressed(start, end)
-
-
-def _drop_settled(remnant: PreviousAccess | None) -> PreviousAccess | None:
-    return remnant if remnant is not None and remnant[0].is_open else None
+from npurt.errors import UninitializedWarning
 
 
 class Checker(Observer):
+    """Finds races, reads of unwritten memory, and collectives that hardware could start in different orders.
+
+    An operation is checked before the driver gets it and remembered afterwards, so one that is refused by either
+    leaves no trace. The lock is not held in between, since the driver may block until another thread's rank arrives.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._watches = Watches()
-        self._remnants: IntervalMap[PreviousAccess | None] = IntervalMap(0, 1 << 64, None, _drop_settled)
-        self._last_collectives: dict[DeviceState, dict[str, Access]] = {}
-        self._warned_pairs: set[frozenset[Site]] = set()
+        self._freed = FreedArrays()
+        self._collectives = CollectiveOrder()
+        self._last_checked: Label | None = None
+        """The operation that `check` saw last, as long as nothing has been remembered since."""
 
     def allocated(self, allocation: Allocation, stream: StreamState | None, position: int) -> None:
-        start, end = allocation.address, allocation.address + allocation.nbytes
-        birth = None
-        if stream is not None:
-            with self._lock:
-                runs = self._remnants.runs(start, end)
-            remnants = [(low, high, remnant) for low, high, remnant in runs if remnant and remnant[0].is_open]
-            birth = AllocationWrite(Label("the allocation", allocation.site, position), stream, remnants)
-        allocation.history = History(start, end, birth, is_external=allocation.device is None)
+        start, site = allocation.address, allocation.site
+        write = None if stream is None else AllocationWrite(Label("the allocation", site, position), stream)
+        allocation.history = History(start, start + allocation.nbytes, site, write, allocation.device is None)
 
     def freed(self, allocation: Allocation) -> None:
-        with self._lock:
-            if allocation.device is None:
+        if allocation.device is None:
+            with self._lock:
                 self._watches.forget(allocation)
-            elif allocation.history is not None:
-                runs = allocation.history.runs(allocation.address, allocation.address + allocation.nbytes)
-                for low, high, (write, reads, _) in runs:
-                    last = reads[-1] if reads else write
-                    if last is not None and not isinstance(last, AllocationWrite):
-                        self._remnants.assign(low, high, (last, allocation.site))
+        elif isinstance(allocation.history, History):
+            self._freed.add(allocation.history)
 
     def exported(self, allocation: Allocation) -> None:
-        history: History | None = allocation.history
-        if history is not None:
-            history.is_external = True
+        if isinstance(allocation.history, History):
+            allocation.history.is_external = True
             if allocation.device is None:
                 with self._lock:
-                    self._watches.note_view(allocation, call_site())
-                    self._watch(allocation, allocation.address, allocation.address + allocation.nbytes)
+                    self._watches.note_view(allocation, allocation.history, call_site())
 
     def check(self, operation: Operation) -> None:
-        if not (operation.reads or operation.writes or operation.comm_info):
-            return
         with self._lock:
-            # All that can raise comes first, so that a refused operation leaves no trace.
-            self._check(operation, operation.writes, True)
-            self._check(operation, operation.reads, False)
-            for span in operation.reads:
-                self._check_written(operation, span)
+            self._last_checked = operation.label
+            self._check_accesses(operation)
             if operation.comm_info is not None and operation.comm_info.is_collective:
-                self._check_collective_order(operation, operation.comm_info)
-            if operation.reads:
-                self._note_reads(operation)
-            if operation.writes:
-                self._note_writes(operation)
+                self._collectives.check(operation)
+
+    def queued(self, operation: Operation) -> None:
+        with self._lock:
+            try:
+                if self._last_checked is not operation.label:  # another thread came between, and may race with it
+                    self._check_accesses(operation, is_repeat=True)
+            finally:
+                self._last_checked = None
+                self._remember(operation)
 
     def host_accessed(self, access: HostAccess) -> None:
         label, span, is_write, start, end, touches = access
-        allocation = span.allocation
-
-        def matters(low: int, high: int) -> bool:
-            return (touches is None or touches(low, high)) and _is_unsuppressed(low, high)
-
+        history = span.allocation.history
+        if not isinstance(history, History):
+            return
         with self._lock:
-            conflict = allocation.history.find_conflict(start, end, is_write, None, {}, matters)
-            if conflict is not None:
-                raise _report.race(label, None, is_write, span, *conflict)
-            if is_write and allocation.device is None:
-                self._watches.stop(allocation, start, end)
+            self._check_race(label, None, {}, span, history, is_write, start, end, touches)
+            if is_write and span.allocation.device is None:
+                self._watches.stop(span.allocation, start, end)
             elif is_write:
-                allocation.history.assign(start, end, SETTLED)
+                history.note_write(start, end, None)
 
     def host_waited(self, timestamp: Timestamp) -> None:
         if self._watches:
             with self._lock:
                 self._watches.check(timestamp)
 
-    def _check(self, operation: Operation, spans: Sequence[Span], is_write: bool) -> None:
-        for span in spans:
-            if span.nbytes:
-                history: History = span.allocation.history
-                end = span.address + span.nbytes
-                conflict = history.find_conflict(
-                    span.address, end, is_write, operation.stream, operation.clock, _is_unsuppressed
-                )
-                if conflict is not None:
-                    raise _report.race(operation.label, operation.stream, is_write, span, *conflict)
-
-    def _check_written(self, operation: Operation, span: Span) -> None:
-        history: History = span.allocation.history
-        if span.nbytes and not history.is_external:
-            for low, high, (_, _, is_written) in history.runs(span.address, span.address + span.nbytes):
-                if not is_written and _is_unsuppressed(low, high):
-                    message = _report.unwritten(operation.label, operation.stream, span, low, high)
-                    warn_at(operation.label.site, message, UninitializedWarning)
-                    return
-
-    def _check_collective_order(self, operation: Operation, comm_info: CommInfo) -> None:
-        stream, latest = operation.stream, self._last_collectives.setdefault(operation.stream.device, {})
-        for communicator, other in list(latest.items()):
-            if not other.is_open:
-                del latest[communicator]
-            elif other.stream is not stream and other.label.position > operation.clock.get(other.stream, 0):
-                pair = frozenset({other.label.site, operation.label.site})
-                if pair not in self._warned_pairs and not is_suppressed():
-                    warn_at(
-                        operation.label.site,
-                        _report.unordered_collectives(operation.label, stream, other),
-                        CommOrderWarning,
-                    )
-                    self._warned_pairs.add(pair)
-        latest[comm_info.communicator] = Access(operation.label, stream, False)
-
-    def _note_reads(self, operation: Operation) -> None:
-        access = Access(operation.label, operation.stream, False)
+    def _remember(self, operation: Operation) -> None:
+        access = Access(operation.label, operation.stream)
         for span in operation.reads:
-            if span.nbytes:
-                allocation, end = span.allocation, span.address + span.nbytes
-                allocation.history.note_read(span.address, end, access)
-                if span.allocation.device is None and allocation.has_views() and _is_unsuppressed(span.address, end):
-                    self._watch(allocation, span.address, end)
-
-    def _note_writes(self, operation: Operation) -> None:
-        cell = (Access(operation.label, operation.stream, True), (), True)
-        for span in operation.writes:
-            if span.nbytes:
-                allocation, end = span.allocation, span.address + span.nbytes
-                allocation.history.assign(span.address, end, cell)
+            history = span.allocation.history
+            if span.nbytes and isinstance(history, History):
+                history.note_read(span.address, span.address + span.nbytes, access)
                 if span.allocation.device is None:
-                    self._watches.stop(allocation, span.address, end)
+                    self._watches.note_read(span, history, access)
+        for span in operation.writes:
+            history = span.allocation.history
+            if span.nbytes and isinstance(history, History):
+                history.note_write(span.address, span.address + span.nbytes, access)
+        if operation.comm_info is not None and operation.comm_info.is_collective:
+            self._collectives.note(operation.comm_info.communicator, access)
 
-    def _watch(self, allocation: Allocation, start: int, end: int) -> None:
-        for low, high, (write, reads, _) in allocation.history.runs(start, end):
-            if write is None or not write.is_open:  # bytes that a device has yet to write are bound to change
-                for read in reads:
-                    if read.is_open:
-                        self._watches.begin(allocation, low, high, read)
+    def _check_accesses(self, operation: Operation, *, is_repeat: bool = False) -> None:
+        stream, clock = operation.stream, operation.clock
+        doubtful = []
+        for is_write, spans in ((True, operation.writes), (False, operation.reads)):
+            for span in spans:
+                history = span.allocation.history
+                if not isinstance(history, History):
+                    continue
+                if history.is_external or not history.is_plainly_safe(is_write, stream, clock):
+                    doubtful.append((span, history, is_write, span.address, span.address + span.nbytes))
+        for span, history, is_write, start, end in doubtful:
+            if start < end:
+                self._check_race(operation.label, stream, clock, span, history, is_write, start, end)
+        for span, history, is_write, start, end in () if is_repeat else doubtful:
+            if start < end and not is_write:
+                _warn_if_unwritten(operation, span, history)
+            elif start < end and span.allocation.device is None:
+                self._watches.stop(span.allocation, start, end)  # now, before the device can have changed it
+
+    def _check_race(
+        self,
+        label: Label,
+        stream: StreamState | None,
+        clock: Clock,
+        span: Span,
+        history: History,
+        is_write: bool,
+        start: int,
+        end: int,
+        touches: Callable[[int, int], bool] | None = None,
+    ) -> None:
+        """Raise `RaceError` for the conflict at the lowest address, if there is one that is not suppressed."""
+        conflicts = list(history.unordered(start, end, stream, clock, reads=is_write))
+        for earlier in sorted(conflicts, key=lambda conflict: (conflict.start, conflict.is_write)) if conflicts else ():
+            low, high = earlier.start, earlier.end
+            if not is_suppressed(low, high) and (touches is None or touches(low, high)):
+                reused = self._freed.last_access(low, high) if isinstance(earlier.access, AllocationWrite) else None
+                raise _report.race(label, stream, is_write, span, earlier, reused)
+
+
+def _warn_if_unwritten(operation: Operation, span: Span, history: History) -> None:
+    for low, high in history.unwritten(span.address, span.address + span.nbytes):
+        if not is_suppressed(low, high):
+            message = _report.unwritten(operation.label, operation.stream, span, low, high)
+            warn_at(operation.site, message, UninitializedWarning)
+            return

@@ -2,102 +2,165 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterator
 
+from npurt.debug.checker._access import Access, AccessedRange
 from npurt.debug.checker._intervals import IntervalMap
-from npurt.driver import Label, Site
+from npurt.driver import Site
 from npurt.engine import Clock, StreamState
 
-
-class Access:
-    """A queued read or write."""
-
-    __slots__ = ("is_write", "label", "stream")
-
-    def __init__(self, label: Label, stream: StreamState, is_write: bool) -> None:
-        self.label = label
-        self.stream = stream
-        self.is_write = is_write
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the program has yet to wait for it, so that something could still race with it."""
-        return self.label.position > self.stream.synchronized
+_RECENT = 64
+_MANY_READERS = 16
 
 
-PreviousAccess = tuple[Access, Site]
-"""An access to memory that has since been freed, and where that memory had been allocated."""
+class History:
+    """The accesses to one allocation.
 
+    Most allocations are only ever touched whole, and then `write`, `reads` and `is_written` say everything. The first
+    access to a part moves them into `parts`, and the next write of the whole discards that again.
+    """
 
-class AllocationWrite(Access):
-    """An allocation on a stream. It counts as a write, since work on an earlier owner may still be queued."""
+    __slots__ = ("end", "is_external", "is_written", "parts", "reads", "site", "start", "write")
 
-    __slots__ = ("remnants",)
-
-    def __init__(self, label: Label, stream: StreamState, remnants: Sequence[tuple[int, int, PreviousAccess]]) -> None:
-        super().__init__(label, stream, True)
-        self.remnants = remnants
-
-
-Cell = tuple[Access | None, tuple[Access, ...], bool]
-"""The last write, the reads since, and whether the bytes hold anything."""
-
-SETTLED: Cell = (None, (), True)
-
-
-def _simplify(cell: Cell) -> Cell:
-    write, reads, is_written = cell
-    return (
-        write if write and write.is_open else None,
-        tuple(read for read in reads if read.is_open),
-        is_written,
-    )
-
-
-class History(IntervalMap[Cell]):
-    """The cells of one allocation."""
-
-    __slots__ = ("is_external",)
-
-    def __init__(self, start: int, end: int, birth: AllocationWrite | None, *, is_external: bool) -> None:
-        super().__init__(start, end, (birth, (), False), _simplify)
+    def __init__(self, start: int, end: int, site: Site, write: Access | None, is_external: bool) -> None:
+        self.start = start
+        self.end = end
+        self.site = site
+        self.write = write
+        self.reads: dict[StreamState, Access] = {}
+        self.is_written = False
         self.is_external = is_external
         """Whether code that npurt does not see may have written it."""
+        self.parts: _Parts | None = None
+
+    def is_plainly_safe(self, is_write: bool, stream: StreamState, clock: Clock) -> bool:
+        """Return whether a new access can have no finding, in the usual cases that take constant time to tell."""
+        write = self.write
+        if self.parts is not None or not (write is None or write.stream is stream or write.precedes(stream, clock)):
+            return False
+        if not is_write:
+            return self.is_written
+        return not self.reads or all(read.precedes(stream, clock) for read in self.reads.values())
+
+    def unordered(
+        self, start: int, end: int, stream: StreamState | None, clock: Clock, *, reads: bool
+    ) -> Iterator[AccessedRange]:
+        """Iterate over a range's writes, and its reads if asked, that are not ordered before `stream` or the host."""
+        if self.parts is not None:
+            yield from self.parts.unordered(start, end, stream, clock, reads)
+            return
+        for read in self.reads.values() if reads else ():
+            if not read.precedes(stream, clock):
+                yield AccessedRange(start, end, read, False)
+        if self.write is not None and not self.write.precedes(stream, clock):
+            yield AccessedRange(start, end, self.write, True)
+
+    def unwritten(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Return the pieces of a range that nothing has written or read."""
+        if self.is_external or self.is_written:
+            return []
+        if self.parts is None:
+            return [(start, end)]
+        return [(low, high) for low, high, is_written in self.parts.written.runs(start, end) if not is_written]
 
     def note_read(self, start: int, end: int, access: Access) -> None:
-        stream = access.stream
-        for low, high, (write, reads, _) in self.runs(start, end):
-            others = [read for read in reads if read.stream is not stream and read.is_open] if reads else ()
-            self.assign(low, high, (write, (*others, access), True))
+        """Remember a read. Its bytes count as written from now on, so that they are warned about only once."""
+        if self.parts is None and end - start == self.end - self.start:
+            if len(self.reads) >= _MANY_READERS and access.stream not in self.reads:
+                self.reads = {stream: read for stream, read in self.reads.items() if _still_matters(read, access)}
+            self.reads[access.stream] = access
+            self.is_written = True
+        else:
+            self._note_part(start, end, access, False)
 
-    def find_conflict(
-        self,
-        start: int,
-        end: int,
-        is_write: bool,
-        stream: StreamState | None,
-        clock: Clock,
-        matters: Callable[[int, int], bool],
-    ) -> tuple[Access, int, int] | None:
-        """Return an access that a new one, on `stream` or the host, would race with, and the range they share."""
-        found: Access | None = None
-        first = last = 0
-        for low, high, (write, reads, _) in self.runs(start, end):
-            accesses = (*reads, write) if is_write and reads else (write,)
-            if found is not None:
-                if found not in accesses:
-                    break
-                last = high
+    def note_write(self, start: int, end: int, access: Access | None) -> None:
+        """Remember a write, which replaces all earlier accesses. A write by the host is complete, and is `None`."""
+        if end - start == self.end - self.start:
+            self.write, self.reads, self.is_written, self.parts = access, {}, True, None
+        else:
+            self._note_part(start, end, access, True)
+
+    def _note_part(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
+        parts = self.parts
+        if parts is None:
+            parts = _Parts(self.start, self.end)
+            if self.write is not None:
+                parts.note(self.start, self.end, self.write, True)
+            for read in self.reads.values():
+                parts.note(self.start, self.end, read, False)
+            self.parts = parts
+        parts.note(start, end, access, is_write)
+        if not self.is_written:
+            parts.written.assign(start, end, True)
+            self.is_written = parts.written.is_everywhere(True)
+
+
+def _still_matters(read: Access, later: Access) -> bool:
+    """Return whether a write could race with `read` and not with the `later` one too."""
+    return not read.precedes(later.stream, later.stream.clock)
+
+
+def _forget_if_waited_for(access: Access | None) -> Access | None:
+    return access if access is not None and access.is_open else None
+
+
+class _Track:
+    """One stream's reads, or its writes, of the parts of an allocation."""
+
+    __slots__ = ("ranges", "recent")
+
+    def __init__(self, start: int, end: int) -> None:
+        self.ranges: IntervalMap[Access | None] = IntervalMap(start, end, None, _forget_if_waited_for)
+        self.recent: deque[tuple[int, int, Access]] = deque(maxlen=_RECENT)
+        """The latest accesses, in stream order. They usually show that `ranges` need not be searched."""
+
+    def may_conflict(self, start: int, end: int, stream: StreamState | None, clock: Clock) -> bool:
+        for low, high, access in reversed(self.recent):
+            if access.precedes(stream, clock):  # then so does everything before it
+                return False
+            if low < end and start < high:
+                return True
+        return len(self.recent) == _RECENT
+
+
+class _Parts:
+    """The accesses to an allocation that has been touched in parts.
+
+    Each stream's reads and writes are kept apart, so a read of many pieces neither rewrites nor searches the record
+    of how they were filled. That keeps a loop linear that writes row i and then reads rows 0 to i.
+    """
+
+    __slots__ = ("_end", "_start", "_tracks", "written")
+
+    def __init__(self, start: int, end: int) -> None:
+        self._start = start
+        self._end = end
+        self._tracks: dict[tuple[StreamState, bool], _Track] = {}
+        self.written = IntervalMap(start, end, False)
+
+    def note(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
+        key = None if access is None else (access.stream, is_write)
+        for other_key, track in list(self._tracks.items()):
+            if other_key == key:
                 continue
-            for other in accesses:
-                if other is None or other.stream is stream:
-                    continue
-                position = other.label.position
-                if (
-                    position > other.stream.synchronized
-                    and position > clock.get(other.stream, 0)
-                    and matters(low, high)
-                ):
-                    found, first, last = other, low, high
-                    break
-        return None if found is None else (found, first, last)
+            if not track.recent[-1][2].is_open:
+                del self._tracks[other_key]
+            elif is_write:
+                track.ranges.assign(start, end, None)
+                if track.ranges.is_everywhere(None):
+                    del self._tracks[other_key]
+        if access is not None and key is not None:
+            track = self._tracks.get(key) or _Track(self._start, self._end)
+            track.recent.append((start, end, access))
+            track.ranges.assign(start, end, access)
+            self._tracks[key] = track
+
+    def unordered(
+        self, start: int, end: int, stream: StreamState | None, clock: Clock, reads: bool
+    ) -> Iterator[AccessedRange]:
+        for (_, is_write), track in self._tracks.items():
+            if (is_write or reads) and track.may_conflict(start, end, stream, clock):
+                for low, high, access in track.ranges.runs(start, end):
+                    if access is not None and not access.precedes(stream, clock):
+                        yield AccessedRange(low, high, access, is_write)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from npurt.debug.checker._history import Access, AllocationWrite
-from npurt.driver import Label, format_site
+from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
+from npurt.driver import Label, Site, format_site
 from npurt.engine import Allocation, Span, StreamState
 from npurt.errors import RaceError
 
@@ -25,7 +25,7 @@ def _place(stream: StreamState | None, beside: StreamState | None = None) -> str
     return str(stream) if beside is not None and beside.device is not stream.device else f"stream {stream.name!r}"
 
 
-def _deed(label: Label, is_write: bool, place: str) -> str:
+def _describe_access(label: Label, is_write: bool, place: str) -> str:
     return f"{label} {'writes' if is_write else 'reads'} it on {place}"
 
 
@@ -40,25 +40,32 @@ def _fix(stream: StreamState | None, other: StreamState) -> str:
 
 
 def race(
-    label: Label, stream: StreamState | None, is_write: bool, span: Span, other: Access, start: int, end: int
+    label: Label,
+    stream: StreamState | None,
+    is_write: bool,
+    span: Span,
+    earlier: AccessedRange,
+    reused: tuple[AccessedRange, Site] | None,
 ) -> RaceError:
+    """Describe a race. `reused` is the last access to the same bytes through a freed array, and that array's site."""
+    other = earlier.access
     place = _place(other.stream, stream)
     lines = [
         f"race on {(stream or other.stream).device.describe()}: nothing orders two accesses to the same memory",
-        f"memory:  {describe_range(span.allocation, start, end, span.itemsize)}",
+        f"memory:  {describe_range(span.allocation, earlier.start, earlier.end, span.itemsize)}",
     ]
     if isinstance(other, AllocationWrite):
         lines.append(f"earlier: {other.label} on {place} counts as a write there")
-        lines += [
-            f"         it reuses the array allocated at {format_site(site)}, and "
-            f"{_deed(access.label, access.is_write, _place(access.stream))}"
-            for low, high, (access, site) in other.remnants
-            if low < end and start < high
-        ][:1]
     else:
-        lines.append(f"earlier: {_deed(other.label, other.is_write, place)}")
+        lines.append(f"earlier: {_describe_access(other.label, earlier.is_write, place)}")
+    if reused is not None:
+        (_, _, previous, was_write), site = reused
+        lines.append(
+            f"         it reuses the array allocated at {format_site(site)}, and "
+            f"{_describe_access(previous.label, was_write, _place(previous.stream))}"
+        )
     lines += [
-        f"now:     {_deed(label, is_write, _place(stream, other.stream))}",
+        f"now:     {_describe_access(label, is_write, _place(stream, other.stream))}",
         f"fix:     {_fix(stream, other.stream)}",
     ]
     return RaceError("\n  ".join(lines))
@@ -68,7 +75,7 @@ def hidden_write(read: Access, memory: str, view: str) -> RaceError:
     lines = [
         f"race on {read.stream.device.describe()}: pinned memory changed while queued work was to read it",
         f"memory:  {memory}",
-        f"earlier: {_deed(read.label, False, _place(read.stream))}",
+        f"earlier: {_describe_access(read.label, False, _place(read.stream))}",
         f"then:    the host wrote it through a view, the latest of which was taken at {view}",
         f"fix:     {_fix(None, read.stream)}; or use a new pinned array for each upload",
     ]

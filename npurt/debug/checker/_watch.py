@@ -1,79 +1,147 @@
-"""Catching host writes that cannot be trapped, by checksumming what queued work is to read."""
+"""Catching host writes through NumPy views of pinned memory.
+
+Such a write cannot be trapped. So while outside code has a view, the bytes that queued work is to read are
+checksummed, and checksummed again when the program waits for that work. A difference is a race.
+"""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import zlib
+from collections.abc import Iterator
 
-from npurt.debug.checker._history import Access
+from sortedcontainers import SortedList
+
+from npurt.debug.checker._access import Access
+from npurt.debug.checker._history import History
+from npurt.debug.checker._intervals import IntervalMap
 from npurt.debug.checker._report import describe_range, hidden_write
+from npurt.debug.checker._suppress import is_suppressed
 from npurt.driver import Site, format_site, host_bytes
-from npurt.engine import Allocation, StreamState, Timestamp
+from npurt.engine import Allocation, Span, StreamState, Timestamp
 from npurt.errors import RaceError
+
+_serials = itertools.count()
+
+
+class _PinnedMemory:
+    """The watches on one pinned allocation."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self.view_site = allocation.site
+        """Where the latest view was taken."""
+        self.unwatched: dict[StreamState, IntervalMap[Access | None]] = {}
+        """The reads that were queued while there was no view. Taking one starts their watches."""
+        self.running: SortedList[tuple[int, int, _Watch]] = SortedList()
+        """By start address."""
+        self.longest = 0
 
 
 class _Watch:
-    def __init__(self, allocation: Allocation, start: int, end: int, read: Access) -> None:
-        self.home = allocation.address
+    """The checksum of a range that one queued operation is to read."""
+
+    def __init__(self, memory: _PinnedMemory, start: int, end: int, read: Access) -> None:
         self.start, self.end, self.read = start, end, read
-        self.memory = describe_range(allocation, start, end)
-        self.checksum: int | None = self._measure()
+        self.serial = next(_serials)
         self.finding: RaceError | None = None
+        self._memory = memory
+        self._checksum: int | None = self._measure()
+
+    def conclude(self) -> None:
+        """Compare the checksums, unless that has been done."""
+        memory = self._memory
+        if self._checksum is not None and self._checksum != self._measure():
+            changed = describe_range(memory.allocation, self.start, self.end)
+            self.finding = hidden_write(self.read, changed, format_site(memory.view_site))
+        self._checksum = None
+        memory.running.discard((self.start, self.serial, self))
 
     def _measure(self) -> int:
         return zlib.crc32(host_bytes(self.start, self.end - self.start).data)
 
-    def conclude(self, view: Site) -> None:
-        if self.checksum != self._measure():
-            self.finding = hidden_write(self.read, self.memory, format_site(view))
-        self.checksum = None
-
 
 class Watches:
-    """Queued reads of pinned memory that outside code has a view of. Allocations are known by address."""
+    """All watches of a runtime. It is true while any has yet to be waited for."""
 
     def __init__(self) -> None:
-        self._by_stream: dict[StreamState, list[_Watch]] = {}
-        self._running: dict[int, dict[tuple[Access, int], _Watch]] = {}
-        self._views: dict[int, Site] = {}
+        self._memories: dict[Allocation, _PinnedMemory] = {}
+        self._by_stream: dict[StreamState, list[tuple[int, int, _Watch]]] = {}
+        """Each stream's watches, as a heap by position."""
 
     def __bool__(self) -> bool:
         return bool(self._by_stream)
 
-    def note_view(self, allocation: Allocation, site: Site) -> None:
-        self._views[allocation.address] = site
+    def note_read(self, span: Span, history: History, read: Access) -> None:
+        """Hear that queued work is to read pinned memory."""
+        memory, start, end = self._memory(span.allocation), span.address, span.address + span.nbytes
+        if is_suppressed(start, end):
+            return
+        if span.allocation.has_views():
+            self._begin(memory, history, start, end, read)
+        else:
+            if read.stream not in memory.unwatched:
+                memory.unwatched = {
+                    stream: reads for stream, reads in memory.unwatched.items() if stream.synchronized < stream.position
+                }
+                memory.unwatched[read.stream] = IntervalMap(history.start, history.end, None)
+            memory.unwatched[read.stream].assign(start, end, read)
 
-    def begin(self, allocation: Allocation, start: int, end: int, read: Access) -> None:
-        running = self._running.setdefault(allocation.address, {})
-        if (read, start) not in running:
-            running[read, start] = watch = _Watch(allocation, start, end, read)
-            self._by_stream.setdefault(read.stream, []).append(watch)
+    def note_view(self, allocation: Allocation, history: History, site: Site) -> None:
+        """Hear that outside code got a view of pinned memory."""
+        memory = self._memory(allocation)
+        unwatched, memory.unwatched, memory.view_site = memory.unwatched, {}, site
+        for reads in unwatched.values():
+            for start, end, read in reads.runs(history.start, history.end):
+                if read is not None and read.is_open:
+                    self._begin(memory, history, start, end, read)
 
     def stop(self, allocation: Allocation, start: int, end: int) -> None:
-        """Judge a range now, since it is about to change in a way that the checker knows of."""
-        for watch in list(self._running.get(allocation.address, {}).values()):
-            if watch.start < end and start < watch.end:
-                self._conclude(watch)
+        """Conclude the watches on a range now, since it is about to change in a way that the checker knows of."""
+        memory = self._memories.get(allocation)
+        if memory is not None and memory.running:
+            nearby = memory.running.irange((start - memory.longest,), (end,))  # type: ignore[arg-type]
+            for watch in [watch for _, _, watch in nearby if start < watch.end]:
+                watch.conclude()
 
     def forget(self, allocation: Allocation) -> None:
         self.stop(allocation, allocation.address, allocation.address + allocation.nbytes)
-        self._running.pop(allocation.address, None)
-        self._views.pop(allocation.address, None)
+        self._memories.pop(allocation, None)
 
     def check(self, timestamp: Timestamp) -> None:
         """Raise if memory that was read up to `timestamp` changed before this wait for it."""
         finding = None
         for stream, position in timestamp.covered():
-            watches = self._by_stream.pop(stream, [])
-            for watch in watches:
-                if watch.read.label.position > position:
-                    self._by_stream.setdefault(stream, []).append(watch)
-                else:
-                    self._conclude(watch)
-                    finding = finding or watch.finding
+            watches = self._by_stream.get(stream, [])
+            while watches and watches[0][0] <= position:
+                watch = watches[0][2]
+                watch.conclude()
+                heapq.heappop(watches)
+                finding = finding or watch.finding
+            if not watches:
+                self._by_stream.pop(stream, None)
         if finding is not None:
             raise finding
 
-    def _conclude(self, watch: _Watch) -> None:
-        if watch.checksum is not None:
-            watch.conclude(self._views[watch.home])
-            del self._running[watch.home][watch.read, watch.start]
+    def _memory(self, allocation: Allocation) -> _PinnedMemory:
+        if allocation not in self._memories:
+            self._memories[allocation] = _PinnedMemory(allocation)
+        return self._memories[allocation]
+
+    def _begin(self, memory: _PinnedMemory, history: History, start: int, end: int, read: Access) -> None:
+        for low, high in _without_open_writes(history, start, end):
+            watch = _Watch(memory, low, high, read)
+            memory.longest = max(memory.longest, high - low)
+            memory.running.add((low, watch.serial, watch))
+            heapq.heappush(self._by_stream.setdefault(read.stream, []), (read.label.position, watch.serial, watch))
+
+
+def _without_open_writes(history: History, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Iterate over the pieces of a range that no device has yet to write. The others are bound to change."""
+    for low, high in sorted(write[:2] for write in history.unordered(start, end, None, {}, reads=False)):
+        if start < low:
+            yield start, low
+        start = high
+    if start < end:
+        yield start, end

@@ -1,0 +1,43 @@
+"""A read or write by queued work, and the test of whether something is ordered after it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from npurt.driver import Label
+from npurt.engine import Clock, StreamState
+
+
+class Access:
+    """One operation, as the histories of the memory that it touches remember it."""
+
+    __slots__ = ("label", "stream")
+
+    def __init__(self, label: Label, stream: StreamState) -> None:
+        self.label = label
+        self.stream = stream
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the program has yet to wait for it, so that something could still race with it."""
+        return self.label.position > self.stream.synchronized
+
+    def precedes(self, stream: StreamState | None, clock: Clock) -> bool:
+        """Return whether it is ordered before new work with this clock on `stream`, or with none on the host."""
+        own, position = self.stream, self.label.position
+        return own is stream or position <= own.synchronized or position <= clock.get(own, 0)
+
+
+class AllocationWrite(Access):
+    """An allocation on a stream. It counts as a write, since work on the block's previous array may still be queued."""
+
+    __slots__ = ()
+
+
+class AccessedRange(NamedTuple):
+    """An access, with the addresses from `start` to `end` that it reads or writes."""
+
+    start: int
+    end: int
+    access: Access
+    is_write: bool
