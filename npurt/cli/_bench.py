@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 import npurt
+from npurt.bootstrap import find_launch
 from npurt.cli._bench_cases import OPERATIONS, ROOTED, Case
 from npurt.cli._options import parsed_by, whole_number
 from npurt.cli._plot import axes_for, require_matplotlib
-from npurt.comm._launchers import find_launch
 from npurt.config import format_size, parse_seconds, parse_size
 from npurt.runtime import as_dtype, as_int
 

@@ -15,11 +15,9 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from npurt.bootstrap import GRACE, LAUNCHER_VARIABLE, MAX_BYTES
+from npurt.bootstrap.store import DELIVERED, DESERTED, LAUNCHER_REQUEST, TIMED_OUT
 from npurt.cli._options import whole_number
-from npurt.comm._launchers import LAUNCHER_VARIABLE
-from npurt.comm._meeting import DELIVERED, DESERTED, LAUNCHER_REQUEST, TIMED_OUT
-from npurt.comm._root_info import MAX_BYTES
-from npurt.comm._spawn import GRACE
 from npurt.comm._spawn_processes import describe_exit
 from npurt.config import Settings, job_environment
 from npurt.debug.trace import check_writable

@@ -9,9 +9,10 @@ from typing import Any, Literal, cast
 import numpy as np
 from typing_extensions import Self
 
+from npurt.bootstrap import find_launch, seal, unseal
 from npurt.comm import _collectives, _transfers
 from npurt.comm._communicator_state import CommunicatorState
-from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, seal, unseal
+from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
 from npurt.comm._transfers import Batch, Work, make_item, make_items
 from npurt.driver import Capability, Membership, format_site
 from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
@@ -86,8 +87,6 @@ class Communicator(NotPicklable):
 
         Each call makes a new communicator. With no launcher, it has one rank.
         """
-        from npurt.comm._launchers import find_launch, share_root_info  # these load `socket`
-
         launch = find_launch()
         if not isinstance(device, Device):
             device = Device(launch.device_index(current_runtime().driver.device_count()) if device is None else device)

@@ -6,13 +6,13 @@ import struct
 import zlib
 from collections.abc import Callable
 
+from npurt.bootstrap import MAX_BYTES, Launch
 from npurt.driver import Capability
 from npurt.engine import current_runtime
 from npurt.runtime import describe
 
 _MAGIC = b"npurt\x00\x01"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sIB")  # then the driver's name and the driver's bytes
-MAX_BYTES = 8192
 
 
 class RootInfo:
@@ -78,16 +78,18 @@ def from_rank_zero(letter: bytes) -> RootInfo:
     return info
 
 
-def seal(letter: bytes) -> bytes:
-    """Give a root info's bytes, or none, one fixed size, as a collective needs."""
-    return len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
-
-
-def unseal(envelope: bytes) -> bytes:
-    return envelope[8 : 8 + int.from_bytes(envelope[:8], "little")]
-
-
 def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
     runtime = current_runtime()
     runtime.require(Capability.COMMUNICATION, "RootInfo")
     return _make(runtime.settings.driver, runtime.driver.create_root_info(device, spans_hosts))
+
+
+def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
+    """Create a root info on rank 0, and return it on every rank."""
+    from npurt.bootstrap.store import Meeting, choose_carrier  # this loads `socket`
+
+    if launch.size == 1:
+        return create_root_info(device, spans_hosts=False)
+    carry = choose_carrier(launch)
+    letter = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
+    return from_rank_zero(carry(Meeting(launch.rank, launch.size, letter, timeout)))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+from npurt.bootstrap import GRACE
 from npurt.comm._root_info import RootInfo
 from npurt.driver import format_ranks
 from npurt.engine import current_runtime, summarize_error
@@ -14,9 +15,6 @@ from npurt.errors import CommTimeoutError, PeerError
 from npurt.runtime import as_int, as_timeout, describe
 
 _T = TypeVar("_T")
-
-GRACE = 1.5
-"""Seconds that ranks get, after one has failed, to notice it and end by themselves."""
 
 
 class Outcome(NamedTuple):

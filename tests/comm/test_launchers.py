@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import npurt
-from npurt.comm._launchers import _first_host, find_launch
+from npurt.bootstrap._launchers import _first_host, find_launch
 from support import (
     NPURT,
     PYTHON,

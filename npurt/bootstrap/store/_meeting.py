@@ -15,8 +15,8 @@ import struct
 import time
 from collections.abc import Callable, Collection, Iterator
 
-from npurt.comm._root_info import MAX_BYTES, seal, unseal
-from npurt.comm._spawn import GRACE
+from npurt.bootstrap._frame import MAX_BYTES, seal, unseal
+from npurt.bootstrap._launchers import GRACE
 from npurt.driver import format_ranks, format_site
 from npurt.engine import after_crash, call_site
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError

@@ -6,13 +6,13 @@ import os
 import re
 from typing import NamedTuple
 
-from npurt.comm import _meeting
-from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero
-from npurt.config import parse_bool
 from npurt.errors import ConfigError
 
 LAUNCHER_VARIABLE = "_NPURT_LAUNCHER"
 """Set by `npurt run` to its process id and the descriptor of the socket that leads to it."""
+
+GRACE = 1.5
+"""Seconds that ranks get, after one has failed, to notice it and end by themselves."""
 
 
 class _Family(NamedTuple):
@@ -78,36 +78,6 @@ def find_launch() -> Launch:
             spans_hosts = local_size is not None and local_size < size
         return Launch(family.name, rank, size, local_rank, spans_hosts)
     return Launch("none", 0, 1, 0, False)
-
-
-def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
-    """Create a root info on rank 0, and return it on every rank."""
-    if launch.size == 1:
-        return create_root_info(device, spans_hosts=False)
-    carry = _choose_carrier(launch)
-    letter = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
-    return from_rank_zero(carry(_meeting.Meeting(launch.rank, launch.size, letter, timeout)))
-
-
-def _choose_carrier(launch: Launch) -> _meeting.Carrier:
-    parent, _, fd = os.environ.get(LAUNCHER_VARIABLE, "").partition(":")
-    if parent == str(os.getppid()):
-        return lambda meeting: meeting.at_launcher(int(fd))
-    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT", 1, 65535)
-    if launch.family == "mpi" and (_meeting.has_mpi() or not (host and port)):
-        return _meeting.Meeting.over_mpi
-    if launch.family == "srun":
-        host = host or _first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
-        port = port or 20000 + ((_number("SLURM_JOB_ID") or 0) * 16 + (_number("SLURM_STEP_ID") or 0)) % 10000
-    if not host or not port:
-        raise ConfigError(
-            f"this is rank {launch.rank} of {launch.size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 "
-            "is; set both, or start the ranks with `npurt run`"
-        )
-    address = (host.removeprefix("[").removesuffix("]"), port)
-    if parse_bool(os.environ.get("TORCHELASTIC_USE_AGENT_STORE") or "0"):
-        return lambda meeting: meeting.in_torch_store(address)
-    return lambda meeting: meeting.over_tcp(address)
 
 
 def _first_host(node_list: str) -> str:
