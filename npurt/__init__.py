@@ -11,7 +11,7 @@ import typing as _typing
 from npurt import ops
 from npurt._observers import choose_observers as _choose_observers
 from npurt._public import publish as _publish
-from npurt.comm import Batch, Communicator, RootInfo, Work, spawn
+from npurt.comm import Batch, Communicator, RootInfo, Work
 from npurt.engine import observer_factories as _observer_factories
 from npurt.errors import (
     AbortedError,
@@ -35,6 +35,7 @@ from npurt.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
+from npurt.launch import spawn
 from npurt.runtime import (
     Array,
     Device,

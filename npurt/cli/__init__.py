@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import npurt
 from npurt.cli import _bench, _conformance, _info, _run, _trace
 
+__all__ = ["main"]
+
 _COMMANDS = {"run": _run, "info": _info, "trace": _trace, "bench": _bench, "conformance": _conformance}
 
 

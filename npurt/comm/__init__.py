@@ -1,8 +1,7 @@
-"""Root info, communicators, launchers and `spawn`. Internal: users reach these through `npurt`."""
+"""Root info, communicators, collectives and point-to-point transfers. Internal: users reach these through `npurt`."""
 
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
-from npurt.comm._spawn import spawn
 from npurt.comm._transfers import Batch, Work
 
-__all__ = ["Batch", "Communicator", "RootInfo", "Work", "spawn"]
+__all__ = ["Batch", "Communicator", "RootInfo", "Work"]

@@ -16,25 +16,19 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from npurt.comm._communicator import Communicator
-from npurt.comm._pickling import Parcels, pack_error, pickle_by_value, unpack
-from npurt.comm._root_info import RootInfo
-from npurt.comm._spawn import Outcome
+from npurt.comm import Communicator, RootInfo
 from npurt.config import job_environment
 from npurt.engine import end_runtime, print_lost_errors
 from npurt.errors import CommError, PeerError
+from npurt.launch._exit_status import describe_exit
+from npurt.launch._pickling import Parcels, pack_error, pickle_by_value, unpack
+from npurt.launch._workers import Outcome
 
 _EXIT_SECONDS = 10.0
 
 
 class RankTraceback(Exception):
     """The cause given to an exception from another process, so that its traceback is printed with it."""
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 def _deliver(pipe: Connection, parcels: list[list[bytes]]) -> None:

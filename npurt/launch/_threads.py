@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from npurt.comm._communicator import Communicator
-from npurt.comm._root_info import RootInfo
-from npurt.comm._spawn import Outcome
+from npurt.comm import Communicator, RootInfo
 from npurt.engine import Participant, current_runtime, print_lost_errors, summarize_error
 from npurt.errors import CommError, KernelError, NpurtError
+from npurt.launch._workers import Outcome
 from npurt.runtime import Device
 
 _PATIENCE = 0.5

@@ -5,41 +5,17 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 from npurt.bootstrap import GRACE
-from npurt.comm._root_info import RootInfo
+from npurt.comm import RootInfo
 from npurt.driver import format_ranks
-from npurt.engine import current_runtime, summarize_error
-from npurt.errors import CommTimeoutError, PeerError
+from npurt.engine import current_runtime
+from npurt.errors import CommTimeoutError
+from npurt.launch._workers import Outcome, Team
 from npurt.runtime import as_int, as_timeout, describe
 
 _T = TypeVar("_T")
-
-
-class Outcome(NamedTuple):
-    rank: int
-    value: Any
-    error: BaseException | None = None
-    is_consequence: bool = False
-    """Whether the error only passes on another rank's."""
-
-    @classmethod
-    def of_error(cls, rank: int, error: BaseException) -> Outcome:
-        if isinstance(error, KeyboardInterrupt | SystemExit):  # raised as they are, they would end the caller
-            cause, error = error, PeerError(f"rank {rank} ended with {summarize_error(error)}")
-            error.__cause__ = cause
-            return cls(rank, None, error)
-        return cls(rank, None, error, isinstance(error, PeerError))
-
-
-class Team(Protocol):
-    """The ranks of one `spawn`, as threads or as processes."""
-
-    def start(self, rank: int) -> None: ...
-    def next_outcome(self, timeout: float) -> Outcome | None: ...
-    def disband(self, unfinished: Iterable[int]) -> None:
-        """End the unfinished ranks, and wait for what can be waited for."""
 
 
 def spawn(
@@ -66,11 +42,11 @@ def spawn(
     current_runtime().device(size - 1)
     team: Team
     if mode == "thread":
-        from npurt.comm._spawn_threads import ThreadTeam
+        from npurt.launch._threads import ThreadTeam
 
         team = ThreadTeam(fn, tuple(args), size, RootInfo.create())
     else:
-        from npurt.comm._spawn_processes import ProcessTeam
+        from npurt.launch._processes import ProcessTeam
 
         team = ProcessTeam(fn, tuple(args), size, RootInfo.create())
 
