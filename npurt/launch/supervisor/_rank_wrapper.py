@@ -22,7 +22,7 @@ def _die_with_launcher(line: int) -> None:
 
 
 def _fail_on_lost_errors(pid: int) -> None:
-    if os.getpid() == pid and getattr(sys.modules.get("npurt.engine._lifecycle"), "lost_at_exit", None):
+    if os.getpid() == pid and getattr(sys.modules.get("npurt.engine"), "lost_at_exit", None):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
