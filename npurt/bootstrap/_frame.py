@@ -1,12 +1,12 @@
 """Giving bytes one fixed size."""
 
-MAX_BYTES = 8192
+MAX_NBYTES = 8192
 
 
-def seal(letter: bytes) -> bytes:
+def pad(data: bytes) -> bytes:
     """Give a root info's bytes, or none, one fixed size, as a collective needs."""
-    return len(letter).to_bytes(8, "little") + letter.ljust(MAX_BYTES)
+    return len(data).to_bytes(8, "little") + data.ljust(MAX_NBYTES)
 
 
-def unseal(envelope: bytes) -> bytes:
-    return envelope[8 : 8 + int.from_bytes(envelope[:8], "little")]
+def unpad(frame: bytes) -> bytes:
+    return frame[8 : 8 + int.from_bytes(frame[:8], "little")]

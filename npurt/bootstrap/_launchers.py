@@ -11,7 +11,7 @@ from npurt.errors import ConfigError
 LAUNCHER_VARIABLE = "_NPURT_LAUNCHER"
 """Set by `npurt run` to its process id and the descriptor of the socket that leads to it."""
 
-GRACE = 1.5
+GRACE_SECONDS = 1.5
 """Seconds that ranks get, after one has failed, to notice it and end by themselves."""
 
 

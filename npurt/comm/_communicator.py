@@ -9,7 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from typing_extensions import Self
 
-from npurt.bootstrap import find_launch, seal, unseal
+from npurt.bootstrap import find_launch, pad, unpad
 from npurt.comm import _collectives, _transfers
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
@@ -243,14 +243,14 @@ class Communicator(NotPicklable):
         group.sort(key=lambda rank: choices[rank][2])
 
         # A new root info serves where HCCL's own sub-communicators do not: they cannot be nested.
-        letter = b""
+        root_info_bytes = b""
         if group and group[0] == self.rank:
-            letter = bytes(create_root_info(self.device.index, spans_hosts=self._state.handle.spans_hosts))
-        envelopes = self._share(np.frombuffer(seal(letter), np.uint8))
+            root_info_bytes = bytes(create_root_info(self.device.index, spans_hosts=self._state.handle.spans_hosts))
+        frames = self._share(np.frombuffer(pad(root_info_bytes), np.uint8))
         if not group:
             return None
         return Communicator(
-            from_rank_zero(unseal(envelopes[group[0]].tobytes())),
+            from_rank_zero(unpad(frames[group[0]].tobytes())),
             rank=group.index(self.rank),
             size=len(group),
             device=self.device,

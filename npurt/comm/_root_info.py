@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 
-from npurt.bootstrap import MAX_BYTES, Launch
+from npurt.bootstrap import MAX_NBYTES, Launch
 from npurt.driver import Capability
 from npurt.engine import current_runtime
 from npurt.runtime import describe
@@ -43,7 +43,7 @@ class RootInfo:
             raise TypeError(f"RootInfo.from_bytes takes bytes, not {describe(data)}") from None
         body = data[_HEADER.size :]
         magic, checksum, length = _HEADER.unpack_from(data) if body else (b"", 0, 0)
-        if magic != _MAGIC or len(data) > MAX_BYTES or checksum != zlib.crc32(body, length):
+        if magic != _MAGIC or len(data) > MAX_NBYTES or checksum != zlib.crc32(body, length):
             raise ValueError(f"these {len(data)} bytes are not a root info; pass all of bytes(info), unchanged")
         return _make(body[:length].decode(errors="replace"), body[length:])
 
@@ -71,9 +71,9 @@ def _make(driver: str, payload: bytes) -> RootInfo:
     return info
 
 
-def from_rank_zero(letter: bytes) -> RootInfo:
+def from_rank_zero(data: bytes) -> RootInfo:
     """Read a root info that rank 0 is known to have made, so that its end can be laid to that rank."""
-    info = RootInfo.from_bytes(letter)
+    info = RootInfo.from_bytes(data)
     info._creator = 0
     return info
 
@@ -86,10 +86,10 @@ def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
 
 def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
     """Create a root info on rank 0, and return it on every rank."""
-    from npurt.bootstrap.store import Meeting, choose_carrier  # this loads `socket`
+    from npurt.bootstrap.store import Store, choose_store  # this loads `socket`
 
     if launch.size == 1:
         return create_root_info(device, spans_hosts=False)
-    carry = choose_carrier(launch)
-    letter = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
-    return from_rank_zero(carry(Meeting(launch.rank, launch.size, letter, timeout)))
+    broadcast = choose_store(launch)
+    data = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
+    return from_rank_zero(broadcast(Store(launch.rank, launch.size, data, timeout)))

@@ -1,6 +1,6 @@
-"""The seam between the runtime and its drivers. `docs/drivers.md` shows how to write one.
+"""The interface between the runtime and its drivers. `docs/drivers.md` shows how to write one.
 
-Addresses, sizes, dtypes, labels and the driver's own handles cross the seam; public objects do not.
+Addresses, sizes, dtypes, labels and the driver's own handles cross the interface; public objects do not.
 Validation, pooling and lifetimes live above it, so a driver may trust its arguments.
 """
 

@@ -19,7 +19,7 @@ class Chip(NamedTuple):
     missing_operations: frozenset[str] = frozenset()
 
     def refusal(self, operation: str, dtype: str, reduction: str | None = None) -> str | None:
-        """Say why the chip refuses an operation, named as the seam names it, or return `None`."""
+        """Say why the chip refuses an operation, named as the driver interface names it, or return `None`."""
         if operation in self.missing_operations:
             return f"Ascend {self.name} has no {operation}"
         if reduction is not None:

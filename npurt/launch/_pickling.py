@@ -30,7 +30,7 @@ def pickle_by_value(value: object) -> bytes:
     return stream.getvalue()
 
 
-class Parcels:
+class DeferredPickles:
     """Packs the function and its arguments while a process starts, the only time that locks and queues can be.
 
     They travel separately afterwards: multiprocessing hangs if a child dies with much of its own data unread.

@@ -21,7 +21,7 @@ from npurt.config import job_environment
 from npurt.engine import end_runtime, print_lost_errors
 from npurt.errors import CommError, PeerError
 from npurt.launch._exit_status import describe_exit
-from npurt.launch._pickling import Parcels, pack_error, pickle_by_value, unpack
+from npurt.launch._pickling import DeferredPickles, pack_error, pickle_by_value, unpack
 from npurt.launch._workers import Outcome
 
 _EXIT_SECONDS = 10.0
@@ -31,9 +31,9 @@ class RankTraceback(Exception):
     """The cause given to an exception from another process, so that its traceback is printed with it."""
 
 
-def _deliver(pipe: Connection, parcels: list[list[bytes]]) -> None:
+def _send_call(pipe: Connection, pickles: list[list[bytes]]) -> None:
     with contextlib.suppress(OSError), pipe:
-        pipe.send(parcels)
+        pipe.send(pickles)
 
 
 @contextlib.contextmanager
@@ -48,10 +48,10 @@ def _hiding_unreadable_main() -> Iterator[None]:
         namespace.update(hidden)
 
 
-class ProcessTeam:
+class ProcessWorkers:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
-        self._parcels = Parcels(fn=function, args=args)
-        self._job = (size, root_info, job_environment(), self._parcels)
+        self._pickles = DeferredPickles(fn=function, args=args)
+        self._job = (size, root_info, job_environment(), self._pickles)
         self._processes: list[BaseProcess] = []
         self._pipes: dict[Connection, int] = {}
 
@@ -59,12 +59,14 @@ class ProcessTeam:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
         self._pipes[reader] = rank
-        inbox, outbox = context.Pipe(duplex=False)
-        process = context.Process(target=_run_rank, args=(inbox, writer, rank, *self._job), name=f"npurt rank {rank}")
-        with inbox, writer, _hiding_unreadable_main():
+        call_reader, call_writer = context.Pipe(duplex=False)
+        process = context.Process(
+            target=_run_rank, args=(call_reader, writer, rank, *self._job), name=f"npurt rank {rank}"
+        )
+        with call_reader, writer, _hiding_unreadable_main():
             process.start()
         self._processes.append(process)
-        threading.Thread(target=_deliver, args=(outbox, self._parcels.packed), daemon=True).start()
+        threading.Thread(target=_send_call, args=(call_writer, self._pickles.packed), daemon=True).start()
 
     def next_outcome(self, timeout: float) -> Outcome | None:
         # A rank's own children can hold its pipe open after it has died, so look at the processes too.
@@ -94,12 +96,12 @@ class ProcessTeam:
             PeerError(f"rank {rank} {describe_exit(process.exitcode or 0)} before it returned{hint}"),
         )
 
-    def disband(self, unfinished: Iterable[int]) -> None:
-        doomed = set(unfinished)
-        deadline = time.monotonic() + (0.5 if doomed else _EXIT_SECONDS)
+    def terminate(self, unfinished: Iterable[int]) -> None:
+        to_terminate = set(unfinished)
+        deadline = time.monotonic() + (0.5 if to_terminate else _EXIT_SECONDS)
         try:
             for rank, process in enumerate(self._processes):
-                if rank in doomed:
+                if rank in to_terminate:
                     process.terminate()
             for process in self._processes:
                 process.join(max(deadline - time.monotonic(), 0))
@@ -113,7 +115,7 @@ class ProcessTeam:
 
 
 def _run_rank(
-    inbox: Connection,
+    call_reader: Connection,
     pipe: Connection,
     rank: int,
     size: int,
@@ -121,13 +123,13 @@ def _run_rank(
     environment: dict[str, str],
     _: object,
 ) -> None:
-    threading.Thread(target=_die_with_parent, name="npurt lifeline", daemon=True).start()
+    threading.Thread(target=_die_with_parent, name="npurt parent watcher", daemon=True).start()
     os.environ.update(environment)
     with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
-        with inbox:
-            call, arguments = map(unpack, inbox.recv())
+        with call_reader:
+            call, arguments = map(unpack, call_reader.recv())
         comm = Communicator(root_info, rank=rank, size=size, device=rank)
         packed = pickle_by_value(call(comm, *arguments))
         lost = end_runtime()

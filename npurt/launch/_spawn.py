@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
-from npurt.bootstrap import GRACE
+from npurt.bootstrap import GRACE_SECONDS
 from npurt.comm import RootInfo
 from npurt.driver import format_ranks
 from npurt.engine import current_runtime
 from npurt.errors import CommTimeoutError
-from npurt.launch._workers import Outcome, Team
+from npurt.launch._workers import Outcome, WorkerGroup
 from npurt.runtime import as_int, as_timeout, describe
 
 _T = TypeVar("_T")
@@ -40,30 +40,30 @@ def spawn(
         raise TypeError(f"spawn: args must be a tuple, not {describe(args)}; for one argument write args=(value,)")
     size, timeout = as_int("spawn: size", size, 1), as_timeout(timeout)
     current_runtime().device(size - 1)
-    team: Team
+    workers: WorkerGroup
     if mode == "thread":
-        from npurt.launch._threads import ThreadTeam
+        from npurt.launch._threads import ThreadWorkers
 
-        team = ThreadTeam(fn, tuple(args), size, RootInfo.create())
+        workers = ThreadWorkers(fn, tuple(args), size, RootInfo.create())
     else:
-        from npurt.launch._processes import ProcessTeam
+        from npurt.launch._processes import ProcessWorkers
 
-        team = ProcessTeam(fn, tuple(args), size, RootInfo.create())
+        workers = ProcessWorkers(fn, tuple(args), size, RootInfo.create())
 
     outcomes: dict[int, Outcome] = {}
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     try:
         for rank in range(size):
-            team.start(rank)
+            workers.start(rank)
         while len(outcomes) < size and (remaining := deadline - time.monotonic()) > 0:
-            outcome = team.next_outcome(min(remaining, 3600))
+            outcome = workers.next_outcome(min(remaining, 3600))
             if outcome is not None:
                 outcomes[outcome.rank] = outcome
                 if outcome.error is not None:
-                    deadline = min(deadline, time.monotonic() + GRACE)
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     finally:
         unfinished = set(range(size)) - set(outcomes)
-        team.disband(unfinished)
+        workers.terminate(unfinished)
     for outcome in sorted(outcomes.values(), key=lambda outcome: outcome.is_consequence):
         if outcome.error is not None:
             if hasattr(outcome.error, "add_note"):

@@ -14,17 +14,17 @@ from npurt.errors import CommError, KernelError, NpurtError
 from npurt.launch._workers import Outcome
 from npurt.runtime import Device
 
-_PATIENCE = 0.5
+_DRAIN_SECONDS = 0.5
 
 
-class ThreadTeam:
+class ThreadWorkers:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
         self._function = function
         self._args = args
         self._size = size
         self._root_info = root_info
         self._runtime = current_runtime()
-        self._is_disbanded = False
+        self._is_terminated = False
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -39,15 +39,15 @@ class ThreadTeam:
         except Empty:
             return None
 
-    def disband(self, unfinished: Iterable[int]) -> None:
+    def terminate(self, unfinished: Iterable[int]) -> None:
         """A thread cannot be killed: one that never communicates again is left to run, as a daemon."""
         for rank in unfinished:
             self._abort(rank, "was ended by spawn")
-        deadline = time.monotonic() + 2 * _PATIENCE
+        deadline = time.monotonic() + 2 * _DRAIN_SECONDS
         for thread in self._threads:
             if thread.is_alive():
                 thread.join(max(deadline - time.monotonic(), 0))
-        self._is_disbanded = True
+        self._is_terminated = True
 
     def _run(self, rank: int) -> None:
         device = Device(rank)
@@ -55,16 +55,16 @@ class ThreadTeam:
             comm = Communicator(self._root_info, rank=rank, size=self._size, device=device)
             value = self._function(comm, *self._args)
             for other in self._communicators(rank):
-                if other.is_idle():  # as at exit: a peer that waits on it should hear at once
+                if other.is_idle():  # as at exit: a peer that waits on it should read at once
                     other.release()
-            if not self._is_disbanded:  # by then the device, and its errors, may be another job's
+            if not self._is_terminated:  # by then the device, and its errors, may be another job's
                 device.synchronize()
             for other in self._communicators(rank):
                 other.release()
         except BaseException as error:
             self._outcomes.put(Outcome.of_error(rank, error))
             self._abort(rank, f"raised {summarize_error(error)}")
-            if not self._is_disbanded:
+            if not self._is_terminated:
                 _clear_failures(device)
         else:
             self._outcomes.put(Outcome(rank, value))
@@ -84,7 +84,7 @@ def _clear_failures(device: Device) -> None:
     """Leave the device usable, and print its failures, other than those that follow from the abort."""
     while device._state.runtime.ended is None:
         try:
-            device.synchronize(_PATIENCE)
+            device.synchronize(_DRAIN_SECONDS)
         except (KernelError, CommError) as error:
             print_lost_errors([error] if isinstance(error, KernelError) else [])
             if any(stream_state.failures for stream_state in device._state.streams):

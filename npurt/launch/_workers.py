@@ -25,10 +25,10 @@ class Outcome(NamedTuple):
         return cls(rank, None, error, isinstance(error, PeerError))
 
 
-class Team(Protocol):
+class WorkerGroup(Protocol):
     """The ranks of one `spawn`, as threads or as processes."""
 
     def start(self, rank: int) -> None: ...
     def next_outcome(self, timeout: float) -> Outcome | None: ...
-    def disband(self, unfinished: Iterable[int]) -> None:
+    def terminate(self, unfinished: Iterable[int]) -> None:
         """End the unfinished ranks, and wait for what can be waited for."""

@@ -1,6 +1,6 @@
 """Moving rank 0's bytes to the other ranks. Internal."""
 
-from npurt.bootstrap.store._choice import choose_carrier
-from npurt.bootstrap.store._meeting import DELIVERED, DESERTED, LAUNCHER_REQUEST, TIMED_OUT, Meeting
+from npurt.bootstrap.store._choice import choose_store
+from npurt.bootstrap.store._store import FAILED, LAUNCHER_REQUEST, OK, TIMED_OUT, Store
 
-__all__ = ["DELIVERED", "DESERTED", "LAUNCHER_REQUEST", "TIMED_OUT", "Meeting", "choose_carrier"]
+__all__ = ["FAILED", "LAUNCHER_REQUEST", "OK", "TIMED_OUT", "Store", "choose_store"]

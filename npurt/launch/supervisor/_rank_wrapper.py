@@ -15,9 +15,9 @@ import traceback
 from types import ModuleType, TracebackType
 
 
-def _die_with_launcher(line: int) -> None:
+def _die_with_launcher(report_fd: int) -> None:
     with contextlib.suppress(OSError):
-        os.read(line, 1)
+        os.read(report_fd, 1)
     os._exit(1)
 
 
@@ -28,18 +28,18 @@ def _fail_on_lost_errors(pid: int) -> None:
         os._exit(1)
 
 
-def _main(line: int, kind: str, target: str, arguments: list[str]) -> None:
+def _main(report_fd: int, kind: str, target: str, arguments: list[str]) -> None:
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         """Hand the traceback to the launcher, which prints causes before their consequences."""
         while frames is not None and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
             frames = frames.tb_next
         is_consequence = isinstance(error, getattr(sys.modules.get("npurt"), "PeerError", ()))
         text = f"{is_consequence:d}" + "".join(traceback.format_exception(kind, error, frames))
-        with open(line, "wb", closefd=False) as stream:
+        with open(report_fd, "wb", closefd=False) as stream:
             stream.write(text.encode(errors="backslashreplace"))
 
-    os.set_inheritable(line, False)
-    threading.Thread(target=_die_with_launcher, args=(line,), name="npurt lifeline", daemon=True).start()
+    os.set_inheritable(report_fd, False)
+    threading.Thread(target=_die_with_launcher, args=(report_fd,), name="npurt parent watcher", daemon=True).start()
     atexit.register(_fail_on_lost_errors, os.getpid())  # registered first, so it runs last
     sys.excepthook = report
     # Whole lines, which no other rank's output can cut, and which are not lost if the rank is stopped.

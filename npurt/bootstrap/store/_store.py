@@ -1,4 +1,4 @@
-"""Carrying rank 0's root info to the other ranks, by whatever way their launcher offers."""
+"""Sending rank 0's root info to the other ranks, by whatever way their launcher offers."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ import struct
 import time
 from collections.abc import Callable, Collection, Iterator
 
-from npurt.bootstrap._frame import MAX_BYTES, seal, unseal
-from npurt.bootstrap._launchers import GRACE
+from npurt.bootstrap._frame import MAX_NBYTES, pad, unpad
+from npurt.bootstrap._launchers import GRACE_SECONDS
 from npurt.driver import format_ranks, format_site
 from npurt.engine import after_crash, call_site
 from npurt.errors import CommError, CommTimeoutError, ConfigError, MismatchError, PeerError
 
 LAUNCHER_REQUEST = struct.Struct("<d")
-"""To `npurt run`: the timeout, followed by the letter. Its reply begins with one of these bytes."""
-DELIVERED, TIMED_OUT, DESERTED = b"+", b"t", b"x"
+"""To `npurt run`: the timeout, followed by the data. Its reply begins with one of these bytes."""
+OK, TIMED_OUT, FAILED = b"+", b"t", b"x"
 
 _MAGIC = b"npurt\x00\x01\x00"
 _REQUEST = struct.Struct(f"<{len(_MAGIC)}sII")
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 
 Address = tuple[str, int]
-Carrier = Callable[["Meeting"], bytes]
+Broadcast = Callable[["Store"], bytes]
 
 
 def has_mpi() -> bool:
@@ -42,16 +42,16 @@ def _abort_mpi_job() -> None:
     from mpi4py.run import set_abort_status
 
     set_abort_status(1)
-    time.sleep(GRACE)
+    time.sleep(GRACE_SECONDS)
 
 
-class Meeting:
-    """One call of `from_env`. Each method returns the letter, which only rank 0 has at first."""
+class Store:
+    """One call of `from_env`. Each method returns the data, which only rank 0 has at first."""
 
-    def __init__(self, rank: int, size: int, letter: bytes, timeout: float) -> None:
+    def __init__(self, rank: int, size: int, data: bytes, timeout: float) -> None:
         self._rank = rank
         self._size = size
-        self._letter = letter
+        self._data = data
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._call = f"Communicator.from_env() at {format_site(call_site())} on rank {rank}"
@@ -62,21 +62,21 @@ class Meeting:
             "within NPURT_TIMEOUT"
         )
 
-    def _attempts(self, late: Collection[int] = (0,), pause: float = 0.01) -> Iterator[None]:
+    def _attempts(self, missing: Collection[int] = (0,), pause: float = 0.01) -> Iterator[None]:
         while True:
             yield
             if time.monotonic() > self._deadline:
-                raise self._timed_out(format_ranks(late) or "the other ranks")
+                raise self._timed_out(format_ranks(missing) or "the other ranks")
             time.sleep(pause)
 
     def at_launcher(self, fd: int) -> bytes:
         with socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
             launcher.setblocking(True)
-            launcher.send(LAUNCHER_REQUEST.pack(self._timeout) + self._letter)
-            reply = launcher.recv(MAX_BYTES + 1)
+            launcher.send(LAUNCHER_REQUEST.pack(self._timeout) + self._data)
+            reply = launcher.recv(MAX_NBYTES + 1)
         if reply.startswith(TIMED_OUT):
             raise self._timed_out(reply[1:].decode())
-        if not reply.startswith(DELIVERED):
+        if not reply.startswith(OK):
             raise PeerError(f"{self._call} cannot finish, because {reply[1:].decode() or 'the launcher'} has ended")
         return reply[1:]
 
@@ -95,12 +95,12 @@ class Meeting:
                 f"mpiexec started {self._size} ranks, but MPI sees {world.size}; use the mpiexec of the MPI library "
                 "that mpi4py loads"
             )
-        envelope = bytearray(seal(self._letter))
-        request = world.Ibcast([envelope, MPI.BYTE], 0)
+        frame = bytearray(pad(self._data))
+        request = world.Ibcast([frame, MPI.BYTE], 0)
         for _ in self._attempts([0] if self._rank else [], 0.001):
             if request.Test():
                 break
-        return unseal(bytes(envelope))
+        return unpad(bytes(frame))
 
     def in_torch_store(self, address: Address) -> bytes:
         """torchrun's store outlives restarts, so every answer is to a fresh question and none can be stale."""
@@ -117,81 +117,81 @@ class Meeting:
             store.set(f"npurt/question/{self._rank}", nonce)
             for _ in self._attempts():
                 if store.check([f"npurt/answer/{nonce}"]):
-                    self._letter = store.get(f"npurt/answer/{nonce}")
+                    self._data = store.get(f"npurt/answer/{nonce}")
                     break
-        receipts = f"npurt/receipt/{hashlib.sha256(self._letter).hexdigest()}"
+        receipts = f"npurt/receipt/{hashlib.sha256(self._data).hexdigest()}"
         store.set(f"{receipts}/{self._rank}", "")
-        late = set() if self._rank else set(range(1, self._size))
-        for _ in self._attempts(late):
-            for rank in sorted(late):
+        missing = set() if self._rank else set(range(1, self._size))
+        for _ in self._attempts(missing):
+            for rank in sorted(missing):
                 if store.check([f"{receipts}/{rank}"]):
-                    late.remove(rank)
+                    missing.remove(rank)
                 elif store.check([f"npurt/question/{rank}"]):
-                    store.set(f"npurt/answer/{store.get(f'npurt/question/{rank}').decode()}", self._letter)
-            if not late:
+                    store.set(f"npurt/answer/{store.get(f'npurt/question/{rank}').decode()}", self._data)
+            if not missing:
                 break
-        return self._letter
+        return self._data
 
     def over_tcp(self, address: Address) -> bytes:
         if self._rank == 0:
             self._serve(address)
-            return self._letter
+            return self._data
         for _ in self._attempts(pause=0.05):
             with contextlib.suppress(OSError), socket.create_connection(address, timeout=2) as connection:
                 connection.sendall(_REQUEST.pack(_MAGIC, self._rank, self._size))
                 with connection.makefile("rb") as stream:
-                    reply = stream.read(MAX_BYTES + len(_MAGIC) + 1)
-                if reply.startswith(_MAGIC + DELIVERED):
+                    reply = stream.read(MAX_NBYTES + len(_MAGIC) + 1)
+                if reply.startswith(_MAGIC + OK):
                     break
-                if reply.startswith(_MAGIC + DESERTED):
+                if reply.startswith(_MAGIC + FAILED):
                     raise MismatchError(reply[len(_MAGIC) + 1 :].decode(errors="replace"))
         return reply[len(_MAGIC) + 1 :]
 
     def _serve(self, address: Address) -> None:
-        late = set(range(1, self._size))
+        missing = set(range(1, self._size))
         requests: dict[socket.socket, bytes] = {}
         with self._listen(address) as listener, selectors.DefaultSelector() as selector:
 
-            def dismiss(connection: socket.socket) -> None:
+            def drop(connection: socket.socket) -> None:
                 selector.unregister(connection)
                 del requests[connection]
                 connection.close()
 
             selector.register(listener, selectors.EVENT_READ, listener)
             try:
-                for _ in self._attempts(late, pause=0):
+                for _ in self._attempts(missing, pause=0):
                     for connection in (key.data for key, _ in selector.select(0.1)):
                         if connection is listener:
                             with contextlib.suppress(OSError):
                                 connection = listener.accept()[0]
                                 requests[connection] = b""
                                 selector.register(connection, selectors.EVENT_READ, connection)
-                        elif self._hear(connection, requests, late):
-                            dismiss(connection)
-                    if not late:
+                        elif self._read_request(connection, requests, missing):
+                            drop(connection)
+                    if not missing:
                         return
-                    if len(requests) > _MAX_STRANGERS:
-                        dismiss(next(iter(requests)))
+                    if len(requests) > _MAX_UNAUTHENTICATED:
+                        drop(next(iter(requests)))
             finally:
                 for connection in list(requests):
-                    dismiss(connection)
+                    drop(connection)
 
-    def _hear(self, connection: socket.socket, requests: dict[socket.socket, bytes], late: set[int]) -> bool:
+    def _read_request(self, connection: socket.socket, requests: dict[socket.socket, bytes], missing: set[int]) -> bool:
         """Read what has come, answer a whole request, and return whether the connection is done with."""
         with contextlib.suppress(OSError):
             connection.settimeout(1)
-            data = connection.recv(_REQUEST.size - len(requests[connection]))
-            requests[connection] += data
+            chunk = connection.recv(_REQUEST.size - len(requests[connection]))
+            requests[connection] += chunk
             if len(requests[connection]) < _REQUEST.size:
-                return not data
+                return not chunk
             magic, rank, size = _REQUEST.unpack(requests[connection])
             if magic == _MAGIC and size != self._size:
                 text = f"rank 0 has a world size of {self._size}, but rank {rank} has {size}; set it alike on all"
-                connection.sendall(_MAGIC + DESERTED + text.encode())
+                connection.sendall(_MAGIC + FAILED + text.encode())
                 raise MismatchError(text)
             if magic == _MAGIC:
-                connection.sendall(_MAGIC + DELIVERED + self._letter)
-                late.discard(rank)
+                connection.sendall(_MAGIC + OK + self._data)
+                missing.discard(rank)
         return True
 
     def _listen(self, address: Address) -> socket.socket:
