@@ -14,6 +14,9 @@ LAUNCHER_VARIABLE = "_NPURT_LAUNCHER"
 GRACE_SECONDS = 1.5
 """Seconds that ranks get, after one has failed, to notice it and end by themselves."""
 
+Address = tuple[str, int]
+"""A host and a port."""
+
 
 class _Family(NamedTuple):
     name: str
@@ -78,6 +81,29 @@ def find_launch() -> Launch:
             spans_hosts = local_size is not None and local_size < size
         return Launch(family.name, rank, size, local_rank, spans_hosts)
     return Launch("none", 0, 1, 0, False)
+
+
+def find_launcher_fd() -> int | None:
+    """Return the socket that leads to `npurt run`, or `None` if that is not this process's parent.
+
+    The children of a rank inherit the variable but not the socket, so the parent's process id must match.
+    """
+    parent, _, fd = os.environ.get(LAUNCHER_VARIABLE, "").partition(":")
+    return int(fd) if parent == str(os.getppid()) else None
+
+
+def find_master_address(launch: Launch) -> Address | None:
+    """Return `MASTER_ADDR` and `MASTER_PORT`, or `None` if one is missing.
+
+    Slurm sets neither. There, the defaults are the step's first host and a port derived from the job and step ids.
+    """
+    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT", 1, 65535)
+    if launch.family == "srun":
+        host = host or _first_host(os.environ.get("SLURM_STEP_NODELIST", ""))
+        port = port or 20000 + ((_number("SLURM_JOB_ID") or 0) * 16 + (_number("SLURM_STEP_ID") or 0)) % 10000
+    if not host or not port:
+        return None
+    return host.removeprefix("[").removesuffix("]"), port
 
 
 def _first_host(node_list: str) -> str:

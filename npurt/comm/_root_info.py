@@ -86,10 +86,10 @@ def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
 
 def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
     """Create a root info on rank 0, and return it on every rank."""
-    from npurt.bootstrap.store import Store, choose_store  # this loads `socket`
+    from npurt.bootstrap.store import choose_store  # this loads `socket`
 
     if launch.size == 1:
         return create_root_info(device, spans_hosts=False)
-    broadcast = choose_store(launch)
+    store = choose_store(launch)
     data = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""
-    return from_rank_zero(broadcast(Store(launch.rank, launch.size, data, timeout)))
+    return from_rank_zero(store.broadcast(data, timeout))

@@ -1,6 +1,10 @@
-"""Moving rank 0's bytes to the other ranks. Internal."""
+"""Stores, which send a few bytes from rank 0 to the other ranks before a communicator exists. Internal.
+
+This is a subpackage because it loads `socket`, which `import npurt` must not do.
+"""
 
 from npurt.bootstrap.store._choice import choose_store
-from npurt.bootstrap.store._store import FAILED, LAUNCHER_REQUEST, OK, TIMED_OUT, Store
+from npurt.bootstrap.store._launcher import FAILED, LAUNCHER_REQUEST, OK, TIMED_OUT
+from npurt.bootstrap.store._store import Store
 
 __all__ = ["FAILED", "LAUNCHER_REQUEST", "OK", "TIMED_OUT", "Store", "choose_store"]
