@@ -4,7 +4,7 @@ This is a subpackage because it loads `socket`, which `import npurt` must not do
 """
 
 from npurt.bootstrap.store._choice import choose_store
-from npurt.bootstrap.store._launcher import FAILED, LAUNCHER_REQUEST, OK, TIMED_OUT
+from npurt.bootstrap.store._launcher import LauncherStoreServer
 from npurt.bootstrap.store._store import Store
 
-__all__ = ["FAILED", "LAUNCHER_REQUEST", "OK", "TIMED_OUT", "Store", "choose_store"]
+__all__ = ["LauncherStoreServer", "Store", "choose_store"]

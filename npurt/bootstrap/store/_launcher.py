@@ -6,15 +6,20 @@ a failure, by the names of the ranks that caused it. No port is opened, so nobod
 
 from __future__ import annotations
 
+import contextlib
+import math
 import socket
 import struct
+import time
+from collections.abc import Sequence
 
 from npurt.bootstrap._frame import MAX_NBYTES
 from npurt.bootstrap.store._store import Deadline, Store
+from npurt.driver import format_ranks
 from npurt.errors import PeerError
 
-LAUNCHER_REQUEST = struct.Struct("<d")
-OK, TIMED_OUT, FAILED = b"+", b"t", b"x"
+_HEADER = struct.Struct("<d")
+_OK, _TIMED_OUT, _RANK_EXITED = b"+", b"t", b"x"
 
 
 class LauncherStore(Store):
@@ -28,13 +33,57 @@ class LauncherStore(Store):
         # The launcher enforces the timeout, because only it knows which ranks are missing.
         with socket.fromfd(self._fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
             launcher.setblocking(True)
-            launcher.send(LAUNCHER_REQUEST.pack(timeout) + data)
+            launcher.send(_HEADER.pack(timeout) + data)
             reply = launcher.recv(MAX_NBYTES + 1)
         status, body = reply[:1], reply[1:]
-        if status == TIMED_OUT:
+        if status == _TIMED_OUT:
             raise Deadline(self.describe_call(), timeout).error(body.decode())
-        if status != OK:
+        if status != _OK:
             raise PeerError(
                 f"{self.describe_call()} cannot finish, because {body.decode() or 'the launcher'} has ended"
             )
         return body
+
+
+class LauncherStoreServer:
+    """The launcher's side of the store. It has no thread: the launcher calls it from its own event loop."""
+
+    def __init__(self) -> None:
+        self._sockets: list[socket.socket] = []
+        self._waiting: dict[int, bytes] = {}
+        """The data of each rank that is waiting for a reply."""
+        self._deadline = math.inf
+
+    def add_rank(self, connection: socket.socket) -> None:
+        """Serve the next rank on a `SOCK_SEQPACKET` socket, which the server then owns."""
+        self._sockets.append(connection)
+
+    def read_request(self, rank: int) -> bool:
+        """Read from a rank whose socket is readable, and return whether the socket is still open."""
+        message = self._sockets[rank].recv(_HEADER.size + MAX_NBYTES)
+        if len(message) >= _HEADER.size:
+            (timeout,) = _HEADER.unpack_from(message)
+            self._waiting[rank] = message[_HEADER.size :]
+            self._deadline = min(self._deadline, time.monotonic() + timeout)
+        return bool(message)
+
+    def reply_if_ready(self, exited: Sequence[int]) -> None:
+        """Reply to the waiting ranks if all have arrived, if any rank has `exited`, or if a timeout has passed."""
+        missing = [rank for rank in range(len(self._sockets)) if rank not in self._waiting]
+        if exited:
+            reply = _RANK_EXITED + format_ranks(exited[:1]).encode()
+        elif not missing:
+            reply = _OK + self._waiting[0]
+        elif time.monotonic() > self._deadline:
+            reply = _TIMED_OUT + format_ranks(missing).encode()
+        else:
+            return
+        for rank in sorted(self._waiting):
+            with contextlib.suppress(ConnectionError):
+                self._sockets[rank].send(reply)
+        self._waiting.clear()
+        self._deadline = math.inf
+
+    def close(self) -> None:
+        for connection in self._sockets:
+            connection.close()

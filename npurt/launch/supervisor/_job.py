@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from npurt.bootstrap import GRACE_SECONDS, LAUNCHER_VARIABLE, MAX_NBYTES
-from npurt.bootstrap.store import FAILED, LAUNCHER_REQUEST, OK, TIMED_OUT
+from npurt.bootstrap import GRACE_SECONDS, LAUNCHER_VARIABLE
+from npurt.bootstrap.store import LauncherStoreServer
 from npurt.driver import format_ranks
 from npurt.launch._exit_status import describe_exit
 
@@ -23,18 +23,12 @@ _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank_wrapper.py")
 
 
 class _Rank:
-    def __init__(
-        self, number: int, process: subprocess.Popen[bytes], store_socket: socket.socket, report_socket: socket.socket
-    ):
+    def __init__(self, number: int, process: subprocess.Popen[bytes], report_socket: socket.socket) -> None:
         self.number = number
         self.process = process
-        self.store_socket = store_socket
-        """Where it asks for the root info."""
         self.report_socket = report_socket
         """Where it sends the traceback that ends it. When the launcher's end closes, the rank exits."""
         self.report = b""
-        self.request: bytes | None = None
-        """What it brought, while it waits at the store_socket."""
 
     @property
     def is_consequence(self) -> bool:
@@ -46,7 +40,7 @@ class Job:
         self._ranks: list[_Rank] = []
         self._failed: list[_Rank] = []
         self._selector = selectors.DefaultSelector()
-        self._request_deadline = math.inf
+        self._store = LauncherStoreServer()
 
     def start(self, number: int, size: int, command: list[str], environment: dict[str, str]) -> None:
         store_socket, child_store_socket = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -64,9 +58,10 @@ class Job:
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL if number else None,
             )
-        rank = _Rank(number, process, store_socket, report_socket)
+        rank = _Rank(number, process, report_socket)
         self._ranks.append(rank)
-        self._selector.register(store_socket, selectors.EVENT_READ, partial(self._read_request, rank))
+        self._store.add_rank(store_socket)
+        self._selector.register(store_socket, selectors.EVENT_READ, partial(self._store.read_request, number))
         self._selector.register(report_socket, selectors.EVENT_READ, partial(self._read_report, rank))
 
     def supervise(self) -> int:
@@ -82,7 +77,8 @@ class Job:
                 break
             if self._failed:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            self._answer_requests()
+            exited = [rank.number for rank in self._ranks if rank.process.returncode is not None]
+            self._store.reply_if_ready(exited)
         self._failed.sort(key=lambda rank: rank.is_consequence)
         status = (self._failed[0].process.returncode or 1) if self._failed else 0
         return status if status >= 0 else 128 - status
@@ -104,8 +100,8 @@ class Job:
             for rank in self._ranks:
                 rank.process.kill()
                 rank.process.wait()
-                rank.store_socket.close()
                 rank.report_socket.close()
+            self._store.close()
             self._selector.close()
         for rank in self._failed:
             if rank.report:
@@ -133,29 +129,3 @@ class Job:
         data = rank.report_socket.recv(1 << 16)
         rank.report += data
         return bool(data)
-
-    def _read_request(self, rank: _Rank) -> bool:
-        data = rank.store_socket.recv(LAUNCHER_REQUEST.size + MAX_NBYTES)
-        if len(data) >= LAUNCHER_REQUEST.size:
-            (timeout,), rank.request = LAUNCHER_REQUEST.unpack_from(data), data[LAUNCHER_REQUEST.size :]
-            self._request_deadline = min(self._request_deadline, time.monotonic() + timeout)
-        return bool(data)
-
-    def _answer_requests(self) -> None:
-        """Answer the ranks in `from_env` once all are there, or once it is clear that they will not be."""
-        missing = [rank for rank in self._ranks if rank.request is None]
-        exited = [rank.number for rank in self._ranks if rank.process.returncode is not None]
-        if exited:
-            reply = FAILED + format_ranks(exited[:1]).encode()
-        elif not missing:
-            reply = OK + (self._ranks[0].request or b"")
-        elif time.monotonic() > self._request_deadline:
-            reply = TIMED_OUT + format_ranks(rank.number for rank in missing).encode()
-        else:
-            return
-        self._request_deadline = math.inf
-        for rank in self._ranks:
-            if rank.request is not None:
-                rank.request = None
-                with contextlib.suppress(ConnectionError):
-                    rank.store_socket.send(reply)
