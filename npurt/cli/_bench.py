@@ -155,7 +155,7 @@ def _measure(comm: npurt.Communicator, options: argparse.Namespace, size: int, d
         "root": options.root if name in ROOTED else -1,
     }
     row |= dict.fromkeys(_PLACES)
-    for in_place in (False, True)[: 1 + operation.has_in_place]:
+    for in_place in (False, True) if operation.has_in_place else (False,):
         call = case.call(in_place)
         for repeats in (options.warmup_iters, options.iters):
             comm.barrier()
@@ -171,7 +171,7 @@ def _measure(comm: npurt.Communicator, options: argparse.Namespace, size: int, d
         times, wrongs = comm.all_gather(comm.device.asarray([seconds, wrong])).numpy().T
         seconds = float(_AVERAGES[options.average](times))
         algbw = case.nbytes / seconds / 1e9
-        row[_PLACES[in_place]] = {
+        row["in_place" if in_place else "out_of_place"] = {
             "time_us": seconds * 1e6,
             "algbw": algbw,
             "busbw": algbw * operation.bus_factor(comm.size),

@@ -115,5 +115,5 @@ class Case:
             sources = [patterns[rank - 1 if name == "sendrecv" else self._root]]
         else:
             sources = list(patterns)
-        start = rank * self._count * OPERATIONS[name].send_parts
+        start = rank * self._count if OPERATIONS[name].send_parts else 0
         return np.concatenate([self._tile(source, start, self._count) for source in sources])

@@ -42,7 +42,8 @@ def execute(options: argparse.Namespace) -> int:
                 driver.close()
         except npurt.NpurtError as error:
             state = f"unavailable: {error}"
-        print(f"  {name}{' (in use)' * (name == settings.driver)}: {textwrap.indent(state, '      ').lstrip()}")
+        title = f"{name} (in use)" if name == settings.driver else name
+        print(f"  {title}: {textwrap.indent(state, '      ').lstrip()}")
 
     print("\nDevices")
     try:

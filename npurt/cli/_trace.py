@@ -59,7 +59,8 @@ def measure(tracks: Sequence[Track]) -> list[tuple[float, float]]:
         for moment, change, index in sorted(moments, key=lambda edge: (edge[0], -edge[1])):
             for other in running:
                 busy[other] += moment - previous
-                overlap[other] += (moment - previous) * (len(running) > 1)
+                if len(running) > 1:
+                    overlap[other] += moment - previous
             previous = moment
             running += Counter({index: change})
     return list(zip(busy, overlap, strict=True))

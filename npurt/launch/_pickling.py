@@ -52,7 +52,8 @@ def _pack(name: str, value: object) -> list[bytes]:
         data = bytes(ForkingPickler.dumps(value))
         if b"__main__" not in data:
             return [data]
-        pickles += [data] * _is_main_importable()
+        if _is_main_importable():
+            pickles.append(data)
     try:
         return [*pickles, pickle_by_value(value)]
     except Exception as error:

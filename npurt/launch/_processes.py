@@ -89,12 +89,10 @@ class ProcessWorkers:
                 return Outcome(rank, None, error, is_consequence)
         process = self._processes[rank]
         process.join(1)
-        hint = '; a script that calls spawn needs `if __name__ == "__main__":` around it' * (process.exitcode == 1)
-        return Outcome(
-            rank,
-            None,
-            PeerError(f"rank {rank} {describe_exit(process.exitcode or 0)} before it returned{hint}"),
-        )
+        message = f"rank {rank} {describe_exit(process.exitcode or 0)} before it returned"
+        if process.exitcode == 1:
+            message += '; a script that calls spawn needs `if __name__ == "__main__":` around it'
+        return Outcome(rank, None, PeerError(message))
 
     def terminate(self, unfinished: Iterable[int]) -> None:
         to_terminate = set(unfinished)
