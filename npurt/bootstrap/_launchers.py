@@ -1,4 +1,4 @@
-"""Reading a launcher's variables: which rank this is, and how to reach rank 0."""
+"""The environment variables that launchers set: which rank this process is, and where rank 0 listens."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from typing import NamedTuple
 from npurt.errors import ConfigError
 
 LAUNCHER_VARIABLE = "_NPURT_LAUNCHER"
-"""Set by `npurt run` to its process id and the descriptor of the socket that leads to it."""
+"""`npurt run` sets this to `PID:FD`: its own process id, and the descriptor of a socket that leads to it."""
 
 GRACE_SECONDS = 1.5
-"""Seconds that ranks get, after one has failed, to notice it and end by themselves."""
+"""How long the other ranks get, after one has failed, to notice the failure and end by themselves."""
 
 Address = tuple[str, int]
 """A host and a port."""
 
 
 class _Family(NamedTuple):
+    """The names of the variables that one kind of launcher sets."""
+
     name: str
     rank: str
     size: str
@@ -41,6 +43,16 @@ _FAMILIES = (  # launchers nest and variables are inherited, so the innermost ki
 
 
 class Launch(NamedTuple):
+    """This process's place in its job.
+
+    Attributes:
+        family: The kind of launcher: "variables" (which covers torchrun and `npurt run`), "mpi", "srun" or "none".
+        rank: This process's rank in the job.
+        size: The number of ranks in the job.
+        local_rank: Its rank among those on this host, if the launcher says.
+        spans_hosts: Whether the job is known to run on more than one host.
+    """
+
     family: str
     rank: int
     size: int
@@ -48,12 +60,14 @@ class Launch(NamedTuple):
     spans_hosts: bool
 
     def device_index(self, device_count: int) -> int:
+        """Return the device that this rank uses by default, given how many it can see."""
         if device_count == 1:  # the launcher shows each rank its own device
             return 0
         return self.rank % max(device_count, 1) if self.local_rank is None else self.local_rank
 
 
 def _number(variable: str, low: int = 0, high: int = 2**31 - 1) -> int | None:
+    """Return a variable's value as a whole number from `low` to `high`, or `None` if it is unset or blank."""
     text = os.environ.get(variable, "").strip()
     if not text:
         return None
@@ -63,6 +77,11 @@ def _number(variable: str, low: int = 0, high: int = 2**31 - 1) -> int | None:
 
 
 def find_launch() -> Launch:
+    """Return this process's place in its job. Without a launcher, it is the only rank.
+
+    All values come from one family of variables. Mixing families could pair the rank from an inner launcher, such as
+    torchrun, with the size from the outer one that started it, such as srun.
+    """
     for family in _FAMILIES:
         size = _number(family.size, 1)
         if family.name == "srun" and size is None and _number("SLURM_STEP_ID", high=10**10) is not None:

@@ -1,4 +1,8 @@
-"""The `npurt` command. Its Python names are internal."""
+"""The `npurt` command. Its Python names are internal.
+
+Each subcommand is a module with `configure(parser)`, which adds its arguments, and `execute(options)`, which returns
+the exit status. The first line of the module's docstring, after the colon, is the subcommand's help text.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ _COMMANDS = {"run": _run, "info": _info, "trace": _trace, "bench": _bench, "conf
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, by default those of `sys.argv`, and return its exit status."""
     parser = argparse.ArgumentParser(prog="npurt", description="Run, inspect and measure npurt programs.")
     parser.add_argument("--version", action="version", version=f"npurt {npurt.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

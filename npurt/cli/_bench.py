@@ -32,6 +32,7 @@ _PLACES = ("out_of_place", "in_place")
 
 
 def _operation(text: str) -> str:
+    """Parse an operation's name, also as nccl-tests spells its programs, such as `alltoall_perf`."""
     for name in OPERATIONS:
         if name.replace("_", "") == text.strip().lower().removesuffix("_perf").replace("_", "").replace("-", ""):
             return name
@@ -39,6 +40,7 @@ def _operation(text: str) -> str:
 
 
 def _dtypes(text: str) -> tuple[str, ...]:
+    """Parse the value of `-d` into the dtypes to measure."""
     name = text.strip().lower()
     name = _ALIASES.get(name, name.replace("fp", "float"))
     if name not in ("all", "int16", "uint16", *_DTYPES):
@@ -101,6 +103,8 @@ def _sizes(options: argparse.Namespace) -> Iterator[int]:
 
 
 def _run(comm: npurt.Communicator, options: argparse.Namespace) -> int:
+    """Run the benchmark on one rank, and return the exit status. Only rank 0 prints and writes files."""
+
     def say(text: str) -> None:
         if comm.rank == 0:
             print(text, flush=True)
@@ -143,6 +147,7 @@ def _run(comm: npurt.Communicator, options: argparse.Namespace) -> int:
 
 
 def _measure(comm: npurt.Communicator, options: argparse.Namespace, size: int, dtype: str, op: str) -> Row:
+    """Time and check one row of the table, out of place and, if the operation allows it, in place."""
     name, operation, stream = options.operation, OPERATIONS[options.operation], comm.device.default_stream
     part = size // comm.size // 16 * 16 if operation.send_parts or operation.recv_parts else size
     count = part // as_dtype(dtype).itemsize

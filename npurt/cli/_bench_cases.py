@@ -15,8 +15,16 @@ _PERIOD = 1021  # inputs repeat after this many elements, so that no rank has to
 
 
 class Operation(NamedTuple):
+    """The buffer layout of one benchmarked operation.
+
+    Attributes:
+        send_parts: Whether the input has a part for each rank.
+        recv_parts: Whether the output has a part for each rank.
+        has_in_place: Whether it is also measured in place.
+        bus_factor: Bus bandwidth over algorithm bandwidth for a number of ranks, as nccl-tests defines it.
+    """
+
     send_parts: bool
-    """Whether the input has a part for each rank."""
     recv_parts: bool
     has_in_place: bool
     bus_factor: Callable[[int], float]
@@ -41,7 +49,7 @@ ROOTED = ("reduce", "broadcast", "gather", "scatter")
 
 
 class Case:
-    """One row of the table. `count` is the elements of a buffer, or of one rank's part of it."""
+    """The buffers and data for one row of the table. `count` is the elements of a buffer, or of one rank's part."""
 
     def __init__(self, comm: Communicator, name: str, count: int, dtype: np.dtype[Any], op: Any, root: int) -> None:
         self._comm, self._name, self._count, self._dtype, self._op, self._root = comm, name, count, dtype, op, root
@@ -58,6 +66,7 @@ class Case:
             self._patterns = random % (2 if op in ("sum", "avg") else 100)
 
     def _buffers(self, in_place: bool) -> tuple[Array, Array]:
+        """Return the input and the output. In place, the smaller one is this rank's part of the larger."""
         if not in_place:
             return self._send, self._recv
         whole = max(self._send, self._recv, key=len)
@@ -66,6 +75,7 @@ class Case:
         return send, recv
 
     def call(self, in_place: bool) -> Callable[[], object]:
+        """Return a function that queues the operation once."""
         comm, (send, recv) = self._comm, self._buffers(in_place)
 
         def ring() -> None:
@@ -86,6 +96,7 @@ class Case:
         return partial(getattr(comm, self._name), send, recv, **options)
 
     def fill(self, in_place: bool) -> None:
+        """Write this rank's input, and overwrite the output so that an earlier result cannot pass the check."""
         send, recv = self._buffers(in_place)
         recv.copy_from(np.full(len(recv), 111, self._dtype))
         send.copy_from(self._tile(self._patterns[self._comm.rank], 0, len(send)))
@@ -106,6 +117,7 @@ class Case:
         return np.resize(np.roll(pattern, -start).astype(self._dtype), count)
 
     def _expected(self) -> Values | None:
+        """Return the output that this rank should have, or `None` if the operation gives it none."""
         name, rank, patterns = self._name, self._comm.rank, self._patterns
         if name in ("reduce", "gather") and rank != self._root:
             return None

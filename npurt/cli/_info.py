@@ -23,10 +23,11 @@ _UNSET = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+    """Add nothing, since this command takes no arguments."""
 
 
 def execute(options: argparse.Namespace) -> int:
+    """Print all that can be found out, and only then raise the problems met, so that one does not hide the rest."""
     settings = current_runtime().settings
     problems: dict[str, None] = {}
     print(f"npurt {npurt.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
@@ -69,6 +70,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _describe(settings: Settings, name: str) -> str:
+    """Return a setting's value as text, or raise `ConfigError` if it is invalid."""
     value = getattr(settings, name)
     if name == "alloc_conf":
         variable, value = settings.allocator_string()

@@ -10,6 +10,8 @@ _T = TypeVar("_T")
 
 
 def whole_number(least: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers of at least `least`."""
+
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, not {text!r}")
@@ -19,7 +21,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def parsed_by(parser: Callable[[str], _T]) -> Callable[[str], _T]:
-    """Let a parser's own `ValueError` reach the user; argparse would replace its text."""
+    """Return an argparse type that shows the text of `parser`'s `ValueError`, which argparse would replace."""
 
     def parse(text: str) -> _T:
         try:

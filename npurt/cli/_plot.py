@@ -10,6 +10,7 @@ from npurt.errors import ConfigError
 
 
 def require_matplotlib() -> Any:
+    """Import and return matplotlib, which is optional, or raise a `ConfigError` that says how to install it."""
     try:
         import matplotlib.figure
     except ImportError as error:
@@ -19,7 +20,7 @@ def require_matplotlib() -> Any:
 
 @contextlib.contextmanager
 def axes_for(path: str, height: float) -> Iterator[Any]:
-    """Yield axes, and save their figure at the end of the block."""
+    """Yield the axes of a figure that is `height` inches high, and save it to `path` at the end of the block."""
     matplotlib = require_matplotlib()
     with matplotlib.rc_context({"text.parse_math": False}):  # a stream's name may hold dollar signs
         figure = matplotlib.figure.Figure(figsize=(9, height), dpi=110, layout="constrained")

@@ -43,11 +43,12 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _printable(text: str) -> str:
+    """Shorten a name from the trace file, and escape any control characters, which a terminal would act on."""
     return (text if text.isprintable() else repr(text))[:60]
 
 
 def measure(tracks: Sequence[Track]) -> list[tuple[float, float]]:
-    """Return each track's busy time, and the part of it in which another of its process was busy too."""
+    """Return each track's busy time, and how much of it another track of the same process was busy too."""
     edges: dict[str, list[tuple[float, int, int]]] = defaultdict(list)
     for index, track in enumerate(tracks):
         for entry in track.slices:

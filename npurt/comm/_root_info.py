@@ -1,4 +1,7 @@
-"""What ranks share in order to find each other."""
+"""The root info, which ranks share in order to join one communicator.
+
+Stored pickles name this module, so `RootInfo` must stay defined in it.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,26 @@ from npurt.engine import current_runtime
 from npurt.runtime import describe
 
 _MAGIC = b"npurt\x00\x01"
-_HEADER = struct.Struct(f"<{len(_MAGIC)}sIB")  # then the driver's name and the driver's bytes
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sIB")  # magic, CRC-32, name length; then the driver's name and payload
 
 
 class RootInfo:
-    """The ticket to one communicator. Create it once, and hand it to every rank by any means.
+    """The address of one communicator's rendezvous, like HCCL's `HcclRootInfo` or NCCL's `ncclUniqueId`.
 
-    Its creator need not be a rank, but must live until all have joined. Whoever has it can join.
+    Make it once with `RootInfo.create()`, and hand it to every rank by any means: it can be pickled, or converted
+    with `bytes(info)`. Its creator need not be a rank, but must live until all ranks have joined. Whoever has it
+    can join.
+
+    Raises:
+        TypeError: The class was called directly. Use `create` or `from_bytes`.
+    Example:
+        >>> info = npurt.RootInfo.create()
+        >>> def join(world, data):
+        ...     received = npurt.RootInfo.from_bytes(data)
+        ...     with npurt.Communicator(received, rank=world.rank, size=2, device=world.device) as comm:
+        ...         return comm.rank
+        >>> npurt.spawn(join, 2, args=(bytes(info),), mode="thread")
+        [0, 1]
     """
 
     __slots__ = ("_creator", "_driver", "_payload")
@@ -31,12 +47,28 @@ class RootInfo:
 
     @classmethod
     def create(cls) -> RootInfo:
-        """Open the rendezvous for a new communicator in this process."""
+        """Open the rendezvous for a new communicator in this process. The call does not wait for any rank.
+
+        Returns:
+            A root info that serves one communicator.
+        Raises:
+            UnsupportedError: The driver has no communicators.
+            DriverError: The driver cannot load, or cannot open a rendezvous.
+        """
         return create_root_info(None, spans_hosts=False)
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview, /) -> RootInfo:
-        """Undo `bytes(info)`."""
+        """Rebuild a root info from `bytes(info)`. The call does not block, and does not contact the creator.
+
+        Args:
+            data: All of `bytes(info)`, unchanged.
+        Returns:
+            A root info equal to the original.
+        Raises:
+            TypeError: `data` is not bytes-like.
+            ValueError: `data` is truncated, damaged or not a root info.
+        """
         try:
             data = memoryview(data).tobytes()
         except TypeError:
@@ -72,20 +104,21 @@ def _make(driver: str, payload: bytes) -> RootInfo:
 
 
 def from_rank_zero(data: bytes) -> RootInfo:
-    """Read a root info that rank 0 is known to have made, so that its end can be laid to that rank."""
+    """Rebuild a root info that rank 0 is known to have made, so that errors can name that rank if it dies."""
     info = RootInfo.from_bytes(data)
     info._creator = 0
     return info
 
 
 def create_root_info(device: int | None, *, spans_hosts: bool) -> RootInfo:
+    """Have the driver open a rendezvous, from `device` if the creator has one."""
     runtime = current_runtime()
     runtime.require(Capability.COMMUNICATION, "RootInfo")
     return _make(runtime.settings.driver, runtime.driver.create_root_info(device, spans_hosts))
 
 
 def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
-    """Create a root info on rank 0, and return it on every rank."""
+    """Create a root info on rank 0 of a launcher's job, and return it on every rank. Every rank must call it."""
     from npurt.bootstrap.store import choose_store  # this loads `socket`
 
     if launch.size == 1:

@@ -1,4 +1,4 @@
-"""Starting the ranks of a job. Internal."""
+"""Starting the ranks of a job: `spawn`, and the supervisor of `npurt run` in the subpackage `supervisor`. Internal."""
 
 from npurt.launch._spawn import spawn
 

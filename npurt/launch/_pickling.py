@@ -1,4 +1,4 @@
-"""Carrying functions, results and exceptions between `spawn` and its own child processes."""
+"""Pickling functions, results and exceptions between `spawn` and its own child processes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from npurt.errors import NpurtError
 
 
 def pickle_by_value(value: object) -> bytes:
-    """Pickle with cloudpickle, but keep the file names in code, which it drops and every message needs."""
+    """Pickle with cloudpickle, but keep the file names in code objects. It drops them, and error messages need them."""
     stream = io.BytesIO()
     pickler = cloudpickle.Pickler(stream)
     by_default = pickler.reducer_override
@@ -31,9 +31,11 @@ def pickle_by_value(value: object) -> bytes:
 
 
 class DeferredPickles:
-    """Packs the function and its arguments while a process starts, the only time that locks and queues can be.
+    """Values that are pickled into `packed` at the moment when multiprocessing pickles this object.
 
-    They travel separately afterwards: multiprocessing hangs if a child dies with much of its own data unread.
+    multiprocessing's locks and queues can be pickled only while a process is starting, so this object goes among the
+    process's arguments. The pickles do not go with it, and are sent through a pipe afterwards, because
+    `Process.start` hangs if the child dies with much of its start-up data unread.
     """
 
     def __init__(self, **values: object) -> None:
@@ -46,7 +48,7 @@ class DeferredPickles:
 
 
 def _pack(name: str, value: object) -> list[bytes]:
-    """Return pickles to try in turn: by name, and by value for what a child may not find under its name."""
+    """Return pickles for the child to try in turn: by name, and by value if the child may not find that name."""
     pickles = []
     with contextlib.suppress(Exception):
         data = bytes(ForkingPickler.dumps(value))
@@ -67,6 +69,7 @@ def _pack(name: str, value: object) -> list[bytes]:
 
 
 def unpack(pickles: list[bytes]) -> Any:
+    """Load the first of `_pack`'s pickles that works in this process."""
     for data in pickles[:-1]:
         with contextlib.suppress(AttributeError):  # it was defined under the `__main__` guard
             return pickle.loads(data)
@@ -74,13 +77,14 @@ def unpack(pickles: list[bytes]) -> Any:
 
 
 def _is_main_importable() -> bool:
+    """Return whether multiprocessing will import this process's main module in a child."""
     main = sys.modules["__main__"]
     name = getattr(getattr(main, "__spec__", None), "name", "")
     return not name.endswith("__main__") and os.path.isfile(getattr(main, "__file__", None) or "")
 
 
 class _Rebuilt:
-    """Pickles as an exception whose constructor does not take its own `args`."""
+    """A stand-in that unpickles as an exception, for a class whose constructor does not accept its own `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -94,6 +98,7 @@ def _rebuild(kind: type[BaseException], text: str) -> BaseException:
 
 
 def pack_error(error: BaseException) -> bytes:
+    """Pickle an exception, keeping its class and text if they survive a round trip, or else as an `NpurtError`."""
     for candidate in (error, _Rebuilt(error)):
         with contextlib.suppress(Exception):
             packed = pickle_by_value(candidate)

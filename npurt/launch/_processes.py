@@ -32,13 +32,14 @@ class RankTraceback(Exception):
 
 
 def _send_call(pipe: Connection, pickles: list[list[bytes]]) -> None:
+    """Send the pickled function and arguments to a child. This blocks until the child reads, so it gets a thread."""
     with contextlib.suppress(OSError), pipe:
         pipe.send(pickles)
 
 
 @contextlib.contextmanager
 def _hiding_unreadable_main() -> Iterator[None]:
-    """multiprocessing would have each child run `<stdin>` as a file."""
+    """Hide `__main__.__file__` if it names no file. Otherwise multiprocessing has each child try to run `<stdin>`."""
     namespace = vars(sys.modules["__main__"])
     path = namespace.get("__file__")
     hidden = {"__file__": namespace.pop("__file__")} if path and not os.path.isfile(path) else {}
@@ -49,6 +50,11 @@ def _hiding_unreadable_main() -> Iterator[None]:
 
 
 class ProcessWorkers:
+    """A `WorkerGroup` whose ranks are processes. Each gets its call through one pipe, and reports through another.
+
+    They start by multiprocessing's "spawn" method, because streams do not survive a fork.
+    """
+
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
         self._pickles = DeferredPickles(fn=function, args=args)
         self._job = (size, root_info, job_environment(), self._pickles)
@@ -79,6 +85,7 @@ class ProcessWorkers:
         return None
 
     def _read_outcome(self, reader: Connection, rank: int) -> Outcome:
+        """Read what a rank reported or, if it died without a report, make an error from its exit status."""
         with contextlib.suppress(EOFError, OSError):
             if reader.poll():
                 packed, trace, is_consequence = reader.recv()
@@ -121,6 +128,10 @@ def _run_rank(
     environment: dict[str, str],
     _: object,
 ) -> None:
+    """Run one rank in a child process, and send its outcome through `pipe`.
+
+    The last parameter is what is left of the `DeferredPickles`, which is passed only so that it gets pickled.
+    """
     threading.Thread(target=_die_with_parent, name="npurt parent watcher", daemon=True).start()
     os.environ.update(environment)
     with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
@@ -146,6 +157,7 @@ def _run_rank(
 
 
 def _die_with_parent() -> None:
+    """Exit as soon as the parent has ended, so that not even `kill -9` of the parent leaves a rank behind."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,4 +1,4 @@
-"""Running a function on several ranks, and making one outcome of theirs."""
+"""`spawn`, which runs a function on several ranks and combines their outcomes into one result or exception."""
 
 from __future__ import annotations
 
@@ -26,11 +26,34 @@ def spawn(
     mode: Literal["process", "thread"] = "process",
     timeout: float | None = None,
 ) -> list[_T]:
-    """Call `fn(comm, *args)` on `size` ranks, rank r on device r, and return the results in rank order.
+    """Call `fn(comm, *args)` on `size` ranks, with rank r on device r.
 
-    If a rank fails, the others are ended and the first cause is raised, with its own class and traceback.
-    `timeout` bounds the whole job, in seconds. A script that spawns processes needs the usual
-    `if __name__ == "__main__":` guard.
+    The call blocks until every rank has returned and its queued work has finished. If a rank fails, the others are
+    ended, and the first cause is raised here with its own class and traceback. A script that spawns processes needs
+    the usual `if __name__ == "__main__":` guard.
+
+    Args:
+        fn: The function that each rank runs. Its first argument is that rank's `Communicator`.
+        size: The number of ranks, at most the number of devices.
+        args: A tuple or list of further arguments for `fn`, the same on every rank.
+        mode: "process" starts a process for each rank, and pickles `fn`, `args` and the results. "thread" starts a
+            thread for each rank in this process. A thread cannot be killed, so after a failure or timeout, one
+            that never communicates again is left running.
+        timeout: The limit for the whole job, in seconds. By default there is none.
+    Returns:
+        What `fn` returned on each rank, in rank order.
+    Raises:
+        TypeError: An argument has the wrong type, or `fn` or `args` cannot be sent to another process.
+        ValueError: `size`, `mode` or `timeout` has a bad value.
+        PeerError: A rank died, or ended with `SystemExit` or `KeyboardInterrupt`.
+        CommTimeoutError: A rank was still running after `timeout` seconds.
+        Exception: Whatever `fn` or its queued work raised on the rank that failed first.
+    Example:
+        >>> def total(comm, scale):
+        ...     x = comm.device.full(1, scale * (comm.rank + 1))
+        ...     return comm.all_reduce(x).numpy().item()
+        >>> npurt.spawn(total, 2, args=(10,), mode="thread")
+        [30.0, 30.0]
     """
     if not callable(fn):
         raise TypeError(f"spawn: fn must be a function of a communicator, not {describe(fn)}")
@@ -39,7 +62,9 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"spawn: args must be a tuple, not {describe(args)}; for one argument write args=(value,)")
     size, timeout = as_int("spawn: size", size, 1), as_timeout(timeout)
-    current_runtime().device(size - 1)
+    current_runtime().device(size - 1)  # raises here, before any rank starts, if there are too few devices
+
+    # The imports are deferred so that `import npurt` loads neither multiprocessing nor cloudpickle.
     workers: WorkerGroup
     if mode == "thread":
         from npurt.launch._threads import ThreadWorkers

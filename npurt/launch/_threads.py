@@ -18,6 +18,8 @@ _DRAIN_SECONDS = 0.5
 
 
 class ThreadWorkers:
+    """A `WorkerGroup` whose ranks are threads. They share this process's runtime, which outlives the job."""
+
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
         self._function = function
         self._args = args
@@ -40,7 +42,10 @@ class ThreadWorkers:
             return None
 
     def terminate(self, unfinished: Iterable[int]) -> None:
-        """A thread cannot be killed: one that never communicates again is left to run, as a daemon."""
+        """Abort the communicators of the `unfinished` ranks, and wait briefly for all threads.
+
+        A thread cannot be killed, so one that never communicates again is left to run, as a daemon.
+        """
         for rank in unfinished:
             self._abort(rank, "was ended by spawn")
         deadline = time.monotonic() + 2 * _DRAIN_SECONDS
@@ -50,6 +55,7 @@ class ThreadWorkers:
         self._is_terminated = True
 
     def _run(self, rank: int) -> None:
+        """Run one rank, and then do for its device and communicators what the exit of a process would do."""
         device = Device(rank)
         try:
             comm = Communicator(self._root_info, rank=rank, size=self._size, device=device)
@@ -70,7 +76,7 @@ class ThreadWorkers:
             self._outcomes.put(Outcome(rank, value))
 
     def _communicators(self, rank: int) -> list[Participant]:
-        """Return those that the rank was given or has made."""
+        """Return the communicators that the rank's thread has made, including the one that `spawn` gave it."""
         threads = self._threads[rank : rank + 1]
         return [comm for comm in list(self._runtime.communicators) if comm.creator in threads]
 
@@ -81,7 +87,10 @@ class ThreadWorkers:
 
 
 def _clear_failures(device: Device) -> None:
-    """Leave the device usable, and print its failures, other than those that follow from the abort."""
+    """Take a device's pending failures, so that later work can run on it.
+
+    Kernel errors are printed. Communication errors are dropped, because they follow from the abort.
+    """
     while device._state.runtime.ended is None:
         try:
             device.synchronize(_DRAIN_SECONDS)

@@ -23,19 +23,25 @@ _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank_wrapper.py")
 
 
 class _Rank:
+    """The supervisor's record of one rank."""
+
     def __init__(self, number: int, process: subprocess.Popen[bytes], report_socket: socket.socket) -> None:
         self.number = number
         self.process = process
         self.report_socket = report_socket
-        """Where it sends the traceback that ends it. When the launcher's end closes, the rank exits."""
+        """The socket on which the rank reports an uncaught exception. When this end closes, the rank exits."""
         self.report = b""
+        """What has arrived there: "1" for a `PeerError` or "0" for any other exception, then the traceback."""
 
     @property
     def is_consequence(self) -> bool:
+        """Whether the rank ended with a `PeerError`, which only reports another rank's failure."""
         return self.report.startswith(b"1")
 
 
 class Job:
+    """The ranks of one `npurt run`. Call `start` for each rank in order, then `supervise`, and always `close`."""
+
     def __init__(self) -> None:
         self._ranks: list[_Rank] = []
         self._failed: list[_Rank] = []
@@ -43,6 +49,7 @@ class Job:
         self._store = LauncherStoreServer()
 
     def start(self, number: int, size: int, command: list[str], environment: dict[str, str]) -> None:
+        """Start rank `number` of `size`. `command` is "script" or "module", then its name, then its arguments."""
         store_socket, child_store_socket = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         report_socket, child_report_socket = socket.socketpair()
         with child_store_socket, child_report_socket:
@@ -65,7 +72,10 @@ class Job:
         self._selector.register(report_socket, selectors.EVENT_READ, partial(self._read_report, rank))
 
     def supervise(self) -> int:
-        """Wait for the ranks, and return the job's exit status."""
+        """Wait until all ranks have ended, or for `GRACE_SECONDS` after one fails, and return the job's exit status.
+
+        The status is that of the first cause. As in a shell, death by a signal is 128 plus the signal's number.
+        """
         deadline = math.inf
         while time.monotonic() < deadline:
             running = [rank for rank in self._ranks if rank.process.poll() is None]
@@ -114,6 +124,7 @@ class Job:
             print(f"npurt run: stopped {format_ranks(healthy)}", file=sys.stderr)
 
     def _read_sockets(self, timeout: float) -> None:
+        """Wait at most `timeout` seconds for a socket to be readable, and then read all that has arrived."""
         while ready := self._selector.select(timeout):
             timeout = 0
             for key, _ in ready:
@@ -126,6 +137,7 @@ class Job:
                     self._selector.unregister(key.fileobj)
 
     def _read_report(self, rank: _Rank) -> bool:
+        """Read more of a rank's report, and return whether its socket is still open."""
         data = rank.report_socket.recv(1 << 16)
         rank.report += data
         return bool(data)

@@ -1,6 +1,9 @@
-"""What `npurt run` starts for each rank: it runs the user's script as `python` would.
+"""The program that `npurt run` starts for each rank. It runs the user's script as `python` would.
 
-It is run by path and imports only the standard library, so the script is the first to import anything else.
+Usage: `python _rank_wrapper.py REPORT_FD {script,module} TARGET [ARGUMENT...]`
+
+It is run by path and imports only the standard library, so that the script is the first to import anything else.
+That is why it looks for npurt in `sys.modules`.
 """
 
 from __future__ import annotations
@@ -16,12 +19,17 @@ from types import ModuleType, TracebackType
 
 
 def _die_with_launcher(report_fd: int) -> None:
+    """Exit as soon as the launcher has ended. The launcher never writes to the socket, so the read waits for that."""
     with contextlib.suppress(OSError):
         os.read(report_fd, 1)
     os._exit(1)
 
 
 def _fail_on_lost_errors(pid: int) -> None:
+    """Exit with status 1 if queued work failed and nobody waited for it. A forked child is left alone.
+
+    An exit hook can change the exit status only by `os._exit`, which does not flush.
+    """
     if os.getpid() == pid and getattr(sys.modules.get("npurt.engine"), "lost_at_exit", None):
         sys.stdout.flush()
         sys.stderr.flush()
