@@ -1,7 +1,8 @@
-"""The interface between the runtime and its drivers. `docs/drivers.md` shows how to write one.
+"""The driver interface: what the runtime needs from a kind of device. `docs/drivers.md` shows how to write a driver.
 
-Addresses, sizes, dtypes, labels and the driver's own handles cross the interface; public objects do not.
-Validation, pooling and lifetimes live above it, so a driver may trust its arguments.
+The docstrings here are the contract. Addresses, sizes, dtypes, labels and the driver's own handles cross the
+interface; public objects do not. Validation, pooling and lifetimes are handled above it, so a driver may trust its
+arguments.
 """
 
 from npurt._public import publish as _publish

@@ -11,7 +11,14 @@ _UNSIGNED = frozenset({"uint16", "uint32", "uint64"})
 
 
 class Chip(NamedTuple):
-    """A chip's limits. Data is moved as bytes, so every dtype can be copied and sent."""
+    """The limits of one chip. Data is moved as bytes, so every dtype can be copied and sent.
+
+    Args:
+        name: The chip's name in messages, such as "A2".
+        reductions: For each dtype's name, the reductions that collectives can do on it.
+        missing_dtypes: The names of the dtypes that the chip can neither cast nor do arithmetic on.
+        missing_operations: The operations that the chip lacks for every dtype.
+    """
 
     name: str
     reductions: dict[str, frozenset[str]]
@@ -19,7 +26,15 @@ class Chip(NamedTuple):
     missing_operations: frozenset[str] = frozenset()
 
     def refusal(self, operation: str, dtype: str, reduction: str | None = None) -> str | None:
-        """Say why the chip refuses an operation, named as the driver interface names it, or return `None`."""
+        """Say why the chip cannot run an operation.
+
+        Args:
+            operation: An `Elementwise.op`, a `Collective.kind`, or "send/recv".
+            dtype: The name of the operands' dtype.
+            reduction: The reduction, for a collective that has one. "avg" is allowed wherever "sum" is.
+        Returns:
+            The reason, as text for an error message, or `None` if the chip can run the operation.
+        """
         if operation in self.missing_operations:
             return f"Ascend {self.name} has no {operation}"
         if reduction is not None:
@@ -53,3 +68,4 @@ CHIPS = {
         frozenset({"broadcast", "reduce", "scatter", "barrier", "send/recv"}),
     ),
 }
+"""The known Ascend chips, by lower-case name."""

@@ -19,12 +19,26 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def driver_names() -> list[str]:
-    """Return the names of the installed drivers, without loading any."""
+    """List the installed drivers, without loading any.
+
+    Returns:
+        The names in the entry-point group `npurt.drivers`, in lower case and sorted.
+    """
     return sorted(_entry_points())
 
 
 def load_driver(name: str, settings: Settings) -> Driver:
-    """Start the driver called `name`, or say why not. There is no fallback."""
+    """Import and start a driver, blocking until its constructor returns. There is no fallback to another driver.
+
+    Args:
+        name: One of `driver_names()`.
+        settings: The settings to pass to the driver's constructor.
+    Returns:
+        A new instance of the driver, which the caller must close.
+    Raises:
+        ConfigError: No installed driver has that name.
+        DriverError: The driver cannot be imported, declares another `seam_version`, or cannot work here.
+    """
     points = _entry_points()
     if name not in points:
         known = ", ".join(sorted(points)) or "none, so npurt is not installed: run `pip install .` in its folder"

@@ -1,4 +1,4 @@
-"""The two half types. NumPy lacks one of them, and converts the other one element at a time."""
+"""Helpers for float16 and bfloat16. NumPy lacks bfloat16, and converts float16 slowly, one element at a time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ _SUBNORMAL = np.uint32(1).view(np.float32)
 
 
 def bfloat16() -> np.dtype[Any]:
+    """Look up the bfloat16 dtype. The first call imports `ml_dtypes`.
+
+    Returns:
+        The NumPy dtype of `ml_dtypes.bfloat16`.
+    """
     import ml_dtypes  # it can take ten times as long to import as NumPy, so only its users pay
 
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
@@ -17,15 +22,36 @@ def bfloat16() -> np.dtype[Any]:
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Test for bfloat16, without importing `ml_dtypes`.
+
+    Args:
+        dtype: Any NumPy dtype.
+    Returns:
+        Whether it is bfloat16.
+    """
     return bool(dtype.type.__name__ == "bfloat16")
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:
+    """Test for a 16-bit floating-point type.
+
+    Args:
+        dtype: Any NumPy dtype.
+    Returns:
+        Whether it is float16 or bfloat16.
+    """
     return dtype.type is np.float16 or is_bfloat16(dtype)
 
 
 def widen(halves: np.ndarray[Any, Any], words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Return either half type as float32, in the memory of `words`, which is uint32 of the same shape."""
+    """Convert float16 or bfloat16 values to float32, exactly.
+
+    Args:
+        halves: The values.
+        words: A uint32 array of the same shape, which is overwritten.
+    Returns:
+        The values, as a float32 view of `words`.
+    """
     values = words.view(np.float32)
     if is_bfloat16(halves.dtype):
         np.copyto(words, halves.view(np.uint16))
@@ -38,14 +64,29 @@ def widen(halves: np.ndarray[Any, Any], words: np.ndarray[Any, Any]) -> np.ndarr
 
 
 def is_below(halves: np.ndarray[Any, Any], magnitude: int) -> bool:
-    """Return whether `widen_scaled` can take these float16 values, whose magnitudes' bits must be below a limit."""
+    """Test whether float16 values are all below a limit, and can be given to `widen_scaled`.
+
+    Args:
+        halves: The float16 values.
+        magnitude: The exclusive limit, as the bits of a positive float16. With 0x7C00, every finite value passes.
+    Returns:
+        Whether every value's magnitude is below the limit. It is always false on a thread that flushes subnormal
+        numbers to zero, because scaled values can be subnormal.
+    """
     keeps_subnormals = _SUBNORMAL + _SUBNORMAL > 0  # a library can switch them off for a thread
     signed, unsigned = halves.view(np.int16), halves.view(np.uint16)
     return bool(keeps_subnormals and signed.max(initial=0) < magnitude and unsigned.max(initial=0) < 0x8000 + magnitude)
 
 
 def widen_scaled(halves: np.ndarray[Any, Any], words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """As `widen` for finite float16 values, but times 2**-112, which takes no more than moving their bits."""
+    """Convert float16 values to float32 times 2**-112. That only moves their bits, so it is faster than `widen`.
+
+    Args:
+        halves: Finite float16 values. `is_below` tests for that.
+        words: A uint32 array of the same shape, which is overwritten.
+    Returns:
+        The scaled values, as a float32 view of `words`.
+    """
     np.copyto(words.view(np.int32), halves.view(np.int16))
     words <<= 13
     words &= 0x8FFFFFFF

@@ -16,13 +16,14 @@ from npurt.driver._label import Label
 from npurt.errors import UnsupportedError
 
 SEAM_VERSION = 1
-"""Provisional until a driver has run on hardware."""
+"""The version of the driver interface. It is provisional until a driver has run on hardware."""
 
 FailureHandler = Callable[[Label, BaseException], None]
+"""What a stream calls when its work raises, with that work's label and the exception."""
 
 
 class Capability(enum.Enum):
-    """What a driver may offer beyond the required methods."""
+    """An optional feature, which a driver declares in `Driver.capabilities`. Each value describes it, for messages."""
 
     HOST_ACCESS = "device memory that the host can address"
     EVENT_TIMING = "timing events"
@@ -35,26 +36,44 @@ class Capability(enum.Enum):
 
 
 class CopyKind(enum.Enum):
+    """The direction of a copy, which says whether each of its addresses is in host or device memory."""
+
     HOST_TO_DEVICE = enum.auto()
     DEVICE_TO_HOST = enum.auto()
     DEVICE_TO_DEVICE = enum.auto()
 
 
 class DeviceInfo(NamedTuple):
+    """The fixed properties of one device.
+
+    Args:
+        name: The device's name, as users see it.
+        chip: The chip whose limits apply, or `None` for a device that runs every dtype and reduction.
+        advisory: Whether going past the chip's limits only warns. Otherwise it raises `UnsupportedError`.
+        block_padding: How many bytes must follow every block that is carved from a larger allocation.
+    """
+
     name: str
     chip: Chip | None = None
-    """Whose limits apply; `None` for a device that runs every dtype and reduction."""
     advisory: bool = False
-    """Whether going past the chip's limits only warns."""
     block_padding: int = 32
-    """Bytes that must follow every block carved from a larger allocation."""
 
 
 class Elementwise(NamedTuple):
-    """`out = a (op) b` over `size` elements. `out` is one of the inputs exactly, or apart from both."""
+    """One element-wise operation, `out = a (op) b`.
+
+    Args:
+        op: "fill", "cast", "add", "subtract", "multiply" or "divide".
+        size: The number of elements in each operand.
+        dtype: The type of the inputs.
+        out: The device address of the output. It is exactly one of the inputs, or overlaps neither.
+        out_dtype: The type of the output.
+        a: The device address of the first input. "fill" has none.
+        b: The device address of the second input, for arithmetic without a `scalar`.
+        scalar: A 0-d array of `dtype`: the value to fill with, or the operand that takes the place of `b`.
+    """
 
     op: str
-    """`fill`, `cast`, `add`, `subtract`, `multiply` or `divide`."""
     size: int
     dtype: np.dtype[Any]
     out: int
@@ -62,65 +81,127 @@ class Elementwise(NamedTuple):
     a: int = 0
     b: int = 0
     scalar: np.ndarray[Any, Any] | None = None
-    """A 0-d array of `dtype`: the value to fill with, or what stands in for `b`."""
 
 
 class DriverEvent(ABC):
     """One point in a stream, recorded once. It lives for as long as it is referenced.
 
-    Its finalizer can run on any thread at any moment, so it may only queue a release.
+    A finalizer can run on any thread at any moment, so an event's finalizer may only queue a release.
     """
 
     __slots__ = ()
 
     @abstractmethod
     def query(self) -> bool:
-        """Return whether the stream has reached this point."""
+        """Test the event, without blocking.
+
+        Returns:
+            Whether the stream has reached this point.
+        """
 
     @abstractmethod
     def synchronize(self, timeout: float | None, label: Label) -> bool:
-        """Wait for this point, interruptibly. Return false if `timeout` seconds passed first."""
+        """Block until the stream has reached this point. Ctrl-C must be able to interrupt the wait.
+
+        Args:
+            timeout: The longest wait in seconds, or `None` for no limit.
+            label: The wait's name and source line, for error messages.
+        Returns:
+            True, or false if `timeout` passed first.
+        """
 
     def elapsed_ms(self, end: Any) -> float:
-        """Return the time from this event to `end`. Both are timing events of one device, and complete."""
+        """Measure the time from this event to another, without blocking. Needs `Capability.EVENT_TIMING`.
+
+        Args:
+            end: The other event. Both are timing events of one device, and both are complete.
+        Returns:
+            The time in milliseconds.
+        Raises:
+            UnsupportedError: The driver has no timing events.
+        """
         raise UnsupportedError("this driver has no timing events")
 
 
 class DriverStream(ABC):
-    """An ordered queue of work, concurrent with all others. Methods return once the work is queued.
+    """An ordered queue of work, which runs concurrently with all other streams.
 
-    Any thread may call. The runtime never queues on one stream from two threads at once.
+    Methods that queue work return once it is queued. Any thread may call them, but the runtime never queues on one
+    stream from two threads at once.
+
+    Attributes:
+        native_handle: The vendor's handle for the stream, which users see as `Stream.native_handle`.
     """
 
     native_handle: int = 0
 
     @abstractmethod
     def call(self, function: Callable[[], object], label: Label) -> None:
-        """Run `function` on the host in stream order, holding back this stream and no other."""
+        """Queue a function to run on the host, in stream order. It holds back this stream and no other.
+
+        Args:
+            function: The function, which takes no arguments. If it raises, call the stream's `on_failure`.
+            label: The operation's name and source line, for error messages.
+        """
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
-        """Copy `nbytes` > 0 between ranges that do not overlap, at any alignment. Host memory is pinned."""
+        """Queue a copy between two ranges that do not overlap. They may have any alignment, and host memory is pinned.
+
+        Args:
+            target: The address to copy to.
+            source: The address to copy from.
+            nbytes: How many bytes to copy, more than 0.
+            kind: The direction of the copy.
+            label: The operation's name and source line, for error messages.
+        """
 
     @abstractmethod
     def elementwise(self, work: Elementwise, label: Label) -> None:
-        """Run an operation on one or more elements."""
+        """Queue an element-wise operation.
+
+        Args:
+            work: The operation and its operands, which have one or more elements.
+            label: The operation's name and source line, for error messages.
+        """
 
     @abstractmethod
     def record(self, timing: bool) -> DriverEvent:
-        """Return an event for the end of what is queued now."""
+        """Record an event after all that is queued now, without blocking.
+
+        Args:
+            timing: Whether the event must support `DriverEvent.elapsed_ms`.
+        Returns:
+            A new event.
+        """
 
     @abstractmethod
     def wait(self, event: Any, label: Label) -> None:
-        """Hold back later work until `event`, which is of this device."""
+        """Hold back the work that is queued later until an event is complete. The host does not block.
+
+        Args:
+            event: A `DriverEvent` of this stream's device.
+            label: The wait's name and source line, for error messages.
+        """
 
     @abstractmethod
     def query(self) -> bool:
-        """Return whether all queued work is done."""
+        """Test the stream, without blocking.
+
+        Returns:
+            Whether all queued work is done.
+        """
 
     @abstractmethod
     def synchronize(self, timeout: float | None, label: Label) -> bool:
-        """Wait for what is queued now, as `DriverEvent.synchronize` does."""
+        """Block until all that is queued now is done. Ctrl-C must be able to interrupt the wait.
+
+        Args:
+            timeout: The longest wait in seconds, or `None` for no limit.
+            label: The wait's name and source line, for error messages.
+        Returns:
+            True, or false if `timeout` passed first.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -128,30 +209,58 @@ class DriverStream(ABC):
 
 
 class VirtualMemory(ABC):
-    """Address ranges that are backed piece by piece, for expandable segments."""
+    """Address ranges that are backed with memory one granule at a time, for expandable segments."""
 
     @abstractmethod
     def reserve(self, nbytes: int) -> int:
-        """Return the start of a new unbacked range, aligned to 16 KiB or more."""
+        """Reserve a new range of addresses, with no memory behind it.
+
+        Args:
+            nbytes: The size of the range.
+        Returns:
+            The start of the range, aligned to 16 KiB or more.
+        """
 
     @abstractmethod
     def map(self, address: int, nbytes: int) -> None:
-        """Back one granule, or raise `OutOfMemoryError`."""
+        """Back one granule of a reserved range with memory.
+
+        Args:
+            address: The start of the granule.
+            nbytes: The size of the granule.
+        Raises:
+            OutOfMemoryError: There is not enough free memory.
+        """
 
     @abstractmethod
     def unmap(self, address: int, nbytes: int) -> None:
-        """Undo one `map`."""
+        """Release the memory of one granule. Its addresses stay reserved.
+
+        Args:
+            address: The address that was passed to `map`.
+            nbytes: The size that was passed to `map`.
+        """
 
     @abstractmethod
     def release(self, address: int) -> None:
-        """Undo `reserve`. Nothing in the range is mapped."""
+        """Give up a reserved range. Nothing in it is mapped.
+
+        Args:
+            address: The address that `reserve` returned.
+        """
 
 
 class Driver(ABC):
     """A kind of device. Register a subclass under the entry-point group `npurt.drivers`.
 
-    The constructor raises `DriverError` if the driver cannot work here, saying what to do about it.
-    Where a method for memory takes `device: int | None`, `None` means pinned host memory.
+    Args:
+        settings: The runtime's settings, which are kept as `self.settings`.
+    Attributes:
+        seam_version: The version of the driver interface that the subclass was written for. `load_driver` refuses
+            a driver whose version is not `SEAM_VERSION`.
+        capabilities: The optional features that the driver implements.
+    Raises:
+        DriverError: The driver cannot work here. The message must say what to do about it.
     """
 
     seam_version: ClassVar[int]
@@ -161,45 +270,131 @@ class Driver(ABC):
         self.settings = settings
 
     @abstractmethod
-    def device_count(self) -> int: ...
+    def device_count(self) -> int:
+        """Count the devices that this process can use.
+
+        Returns:
+            The number of devices. Their indices start at 0.
+        """
 
     @abstractmethod
-    def device_info(self, device: int) -> DeviceInfo: ...
+    def device_info(self, device: int) -> DeviceInfo:
+        """Describe a device.
+
+        Args:
+            device: The device's index.
+        Returns:
+            Its name and limits.
+        """
 
     @abstractmethod
     def mem_info(self, device: int) -> tuple[int, int]:
-        """Return the device's free and total bytes."""
+        """Report a device's memory.
+
+        Args:
+            device: The device's index.
+        Returns:
+            Its free bytes and its total bytes.
+        """
 
     @abstractmethod
     def allocate(self, device: int | None, nbytes: int) -> int:
-        """Return the address of `nbytes` > 0, aligned to 64, or raise `OutOfMemoryError`."""
+        """Allocate memory, which is ready for use when the call returns.
+
+        Args:
+            device: The device's index, or `None` for pinned host memory.
+            nbytes: The size, more than 0.
+        Returns:
+            The address of the memory, aligned to 64 bytes.
+        Raises:
+            OutOfMemoryError: There is not enough free memory.
+        """
 
     @abstractmethod
     def free(self, device: int | None, address: int) -> None:
-        """Release an allocation that no queued work uses."""
+        """Release an allocation that no queued work uses.
+
+        Args:
+            device: The device's index, or `None` for pinned host memory.
+            address: The address that `allocate` returned.
+        """
 
     @abstractmethod
     def copy_now(self, device: int, target: int, source: int, nbytes: int, kind: CopyKind) -> None:
-        """Copy between the device and any host memory, blocking, and ordered with no stream."""
+        """Copy between a device and any host memory, pinned or not. The call blocks, and is ordered with no stream.
+
+        Args:
+            device: The device's index.
+            target: The address to copy to.
+            source: The address to copy from.
+            nbytes: How many bytes to copy.
+            kind: The direction of the copy.
+        """
 
     @abstractmethod
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> DriverStream:
-        """Make a stream. When its work raises, call `on_failure` before any wait for that work ends."""
+        """Make a stream.
+
+        Args:
+            device: The device's index.
+            name: The stream's name, for messages.
+            on_failure: The function to call with the label and the exception when the stream's work raises. The call
+                must come before any wait for that work ends.
+        Returns:
+            A new, idle stream.
+        """
 
     def resume(self, label: Label) -> None:  # noqa: B027
-        """With `SKIP_AFTER_FAILURE`: the failure of `label` is being raised, so run work queued from now."""
+        """Stop skipping the work behind a failure, which the runtime is now raising.
+
+        Work that is queued from now on must run. This matters only with `Capability.SKIP_AFTER_FAILURE`, and by
+        default it does nothing.
+
+        Args:
+            label: The label that was passed to `on_failure`.
+        """
 
     def virtual_memory(self, device: int | None) -> VirtualMemory:
-        """With `VIRTUAL_MEMORY` or `HOST_VIRTUAL_MEMORY`."""
+        """Give access to virtual memory.
+
+        Needs `Capability.VIRTUAL_MEMORY` for a device, or `Capability.HOST_VIRTUAL_MEMORY` for pinned memory.
+
+        Args:
+            device: The device's index, or `None` for pinned host memory.
+        Returns:
+            The object that reserves and maps that memory.
+        Raises:
+            UnsupportedError: The driver has no virtual memory.
+        """
         raise UnsupportedError("this driver has no virtual memory")
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
-        """With `COMMUNICATION`: open a rendezvous, from the creator's device if it has one. Return its address."""
+        """Open the rendezvous for a new communicator, without waiting for any rank. Needs `Capability.COMMUNICATION`.
+
+        Args:
+            device: The index of the creator's device, or `None` if it has none.
+            spans_hosts: Whether the ranks are known to be on more than one host.
+        Returns:
+            The address of the rendezvous, which every rank will pass to `join`.
+        Raises:
+            UnsupportedError: The driver has no communicators.
+        """
         raise UnsupportedError("this driver has no communicators")
 
     def join(self, root_info: bytes, member: Membership, label: Label) -> DriverComm:
-        """With `COMMUNICATION`: block until every rank has joined."""
+        """Join a communicator, and block until every rank has joined. Needs `Capability.COMMUNICATION`.
+
+        Args:
+            root_info: What `create_root_info` returned, possibly in another process.
+            member: This rank, and the communicator's size and options.
+            label: The call's name and source line, for error messages.
+        Returns:
+            This rank's part of the communicator.
+        Raises:
+            CommError: The ranks did not all join within `member.timeout`, or they disagree.
+            UnsupportedError: The driver has no communicators.
+        """
         raise UnsupportedError("this driver has no communicators")
 
     def close(self) -> None:  # noqa: B027
-        """Release what is left. Memory that the runtime has not freed must stay readable."""
+        """Release what the driver still holds. Memory that the runtime has not freed must stay readable."""

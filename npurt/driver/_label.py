@@ -1,4 +1,4 @@
-"""How work is named in messages."""
+"""How operations, source lines and ranks are named in messages."""
 
 from __future__ import annotations
 
@@ -10,13 +10,27 @@ Site = tuple[str, int, str]
 
 
 def format_site(site: Site) -> str:
+    """Write a place in the user's program as text.
+
+    Args:
+        site: The file, line and function.
+    Returns:
+        `file:line`. In a notebook, the cell's name takes the place of the file.
+    """
     shell = sys.modules["IPython"].get_ipython() if "ipykernel_" in site[0] and "IPython" in sys.modules else None
     cell = shell and getattr(shell.compile, "format_code_name", lambda file: None)(site[0])
     return f"{' '.join(cell) if cell else site[0]}:{site[1]}"  # a notebook's cell has only a made-up file
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """Name ranks one by one, so that a search for "rank 3" finds every message about it."""
+    """Name ranks one by one, so that a search for "rank 3" finds every message about it.
+
+    Args:
+        ranks: The ranks, in any order.
+    Returns:
+        Text such as "rank 0, rank 2 and rank 3", which is empty for no ranks. Of more than 16 ranks, the first 15
+        are named and the rest are counted.
+    """
     names = [f"rank {rank}" for rank in sorted(ranks)]
     if len(names) > 16:
         names[15:] = [f"{len(names) - 15} more"]
@@ -24,7 +38,13 @@ def format_ranks(ranks: Iterable[int]) -> str:
 
 
 class Label:
-    """One operation or wait as the user wrote it. `position` is the runtime's, and opaque to drivers."""
+    """One operation or wait, as the user wrote it. `str(label)` gives "NAME at FILE:LINE", for messages.
+
+    Args:
+        name: The operation's name, such as "all_reduce".
+        site: The place in the user's program that made the call.
+        position: A number that belongs to the runtime, and is opaque to drivers.
+    """
 
     __slots__ = ("name", "position", "site")
 
