@@ -1,4 +1,4 @@
-"""Every setting of npurt: its environment variable, its default and how its text is read."""
+"""Every setting of npurt: its environment variable, its default and how its text is read. Nothing here blocks."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ _T = TypeVar("_T")
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(?:i?b?)|b|bytes?)?", re.ASCII)
 _DURATION = re.compile(r"(.*?)\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?)?", re.DOTALL)
 DEFAULT_TIMEOUT = 600.0
+"""How many seconds a communication may wait for a peer, unless `NPURT_TIMEOUT` says otherwise."""
 _MAX_DEVICES = 1024
 _JOB_START = "_NPURT_JOB_START"
 _IMPORTED_AT = time.time()
 
 
 def job_start() -> float:
-    """Return when this job began: when its launcher, or else this process, imported npurt."""
+    """Return the Unix time at which this job began: when its launcher, or else this process, imported npurt."""
     return float(os.environ.get(_JOB_START, _IMPORTED_AT))
 
 
@@ -35,7 +36,15 @@ def job_environment() -> dict[str, str]:
 
 
 def parse_bool(text: str) -> bool:
-    """Read `1`, `true`, `yes`, `on` or their opposites, in any letter case."""
+    """Read a switch.
+
+    Args:
+        text: `1`, `true`, `yes`, `y`, `on` or one of their opposites, in any letter case.
+    Returns:
+        Whether the switch is on.
+    Raises:
+        ValueError: The text is none of those words.
+    """
     word = text.strip().lower()
     if word in ("1", "true", "yes", "on", "y"):
         return True
@@ -45,7 +54,16 @@ def parse_bool(text: str) -> bool:
 
 
 def parse_size(text: str) -> int:
-    """Read a byte count such as `4096`, `512M`, `8G` or `1.5 GiB`. Every unit is a power of 1024."""
+    """Read a size.
+
+    Args:
+        text: A number with an optional unit, such as `4096`, `512M`, `8G` or `1.5 GiB`. Every unit is a power of
+            1024, so `8GB` equals `8GiB`.
+    Returns:
+        The number of bytes, rounded down.
+    Raises:
+        ValueError: The text is not a size.
+    """
     match = _SIZE.fullmatch(text.strip().lower().replace("_", ""))
     if match is None:
         raise ValueError("expected a size such as 4096, 512M or 8GiB")
@@ -55,7 +73,15 @@ def parse_size(text: str) -> int:
 
 
 def parse_seconds(text: str) -> float:
-    """Read a positive duration such as `30`, `2.5s`, `500ms`, `10min` or `inf`."""
+    """Read a duration.
+
+    Args:
+        text: A positive number with an optional unit, such as `30`, `2.5s`, `500ms`, `10min`, `1h` or `inf`.
+    Returns:
+        The number of seconds.
+    Raises:
+        ValueError: The text is not a positive duration.
+    """
     match = _DURATION.fullmatch(" ".join(text.lower().split()))
     assert match is not None  # the pattern takes any text
     unit = match[2] or "s"
@@ -69,7 +95,13 @@ def parse_seconds(text: str) -> float:
 
 
 def format_size(nbytes: int) -> str:
-    """Write a byte count the way PyTorch's allocator messages do."""
+    """Write a size the way PyTorch's allocator messages do.
+
+    Args:
+        nbytes: The number of bytes.
+    Returns:
+        Text such as "512 bytes" or "1.50 GiB".
+    """
     if nbytes <= 1024:
         return f"{nbytes} bytes"
     unit = "KiB" if nbytes <= 1 << 20 else "MiB" if nbytes <= 1 << 30 else "GiB"
@@ -103,7 +135,7 @@ def _path(text: str) -> str:
 
 
 class _Setting(Generic[_T]):
-    """One variable, read at its first use and then kept. A blank value counts as unset."""
+    """A descriptor for one variable, which is read at its first use and then kept. A blank value counts as unset."""
 
     def __init__(self, variable: str, parse: Callable[[str], _T], default: _T) -> None:
         self.variable = variable
@@ -130,7 +162,23 @@ class _Setting(Generic[_T]):
 
 
 class Settings:
-    """The settings of one runtime. Each is read from the environment when it is first needed."""
+    """The settings of one runtime.
+
+    Each attribute comes from the environment variable of the same name, in capitals after `NPURT_`. It is read when
+    it is first needed, and then kept. Reading one raises `ConfigError` if its value is invalid.
+
+    Attributes:
+        driver: The name of the driver to load.
+        check: Whether the race checker runs. `None` means on with the cpu driver, and off with the others.
+        trace: The absolute path of the file to write a timeline to, or `None` for no timeline.
+        timeout: How many seconds a communication may wait for a peer.
+        alloc_conf: The allocators' options, or `None`. `allocator_string` also looks at PyTorch's variables.
+        cpu_devices: The number of simulated devices.
+        cpu_memory: The bytes of memory of each simulated device.
+        cpu_chip: The chip whose limits the simulator enforces: "a2", "a3" or "950". "generic" only warns.
+        cpu_transport: How simulated ranks exchange data: "direct" or "mpi". `None` means "mpi" only across hosts.
+        acl_library_path: Folders to search first for CANN's libraries, separated by colons, or `None`.
+    """
 
     driver = _Setting("NPURT_DRIVER", str.lower, "cpu")
     check = _Setting[bool | None]("NPURT_CHECK", parse_bool, None)
@@ -145,11 +193,18 @@ class Settings:
 
     @classmethod
     def variables(cls) -> dict[str, str]:
-        """Map each setting's name to its environment variable."""
+        """List the settings.
+
+        Returns:
+            The environment variable of each setting, by the name of its attribute.
+        """
         return {name: value.variable for name, value in vars(cls).items() if isinstance(value, _Setting)}
 
     def warn_of_misspellings(self) -> None:
-        """Only near misses warn, since a plug-in driver may have variables of its own."""
+        """Issue a `ConfigWarning` for each `NPURT_` variable whose name is close to that of a setting.
+
+        Other unknown names pass in silence, because a plug-in driver may have variables of its own.
+        """
         known = self.variables().values()
         for name in [name for name in os.environ if name.upper().startswith("NPURT_") and name not in known]:
             import difflib
@@ -158,7 +213,13 @@ class Settings:
                 warnings.warn(f"{name} is not a setting of npurt; did you mean {meant}?", ConfigWarning, stacklevel=2)
 
     def allocator_string(self) -> tuple[str, str]:
-        """Return the variable that configures the allocators, and its text."""
+        """Find the allocators' options: in `NPURT_ALLOC_CONF` if it is set, and otherwise in PyTorch's variables.
+
+        Returns:
+            The name of the variable, and its text. The text is empty if no variable is set.
+        Raises:
+            ConfigError: `PYTORCH_NPU_ALLOC_CONF` and `PYTORCH_ALLOC_CONF` are both set, and `NPURT_ALLOC_CONF` is not.
+        """
         if self.alloc_conf is not None or "NPURT_ALLOC_CONF" in os.environ:
             return "NPURT_ALLOC_CONF", self.alloc_conf or ""
         present = [name for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if name in os.environ]
@@ -167,7 +228,18 @@ class Settings:
         return (present[0], os.environ[present[0]]) if present else ("NPURT_ALLOC_CONF", "")
 
     def visible_devices(self, count: int) -> list[int]:
-        """Return which of `count` physical devices `ASCEND_RT_VISIBLE_DEVICES` shows, by Ascend's rules."""
+        """Apply `ASCEND_RT_VISIBLE_DEVICES` by Ascend's rules.
+
+        Ascend stops reading at the first entry that is not a device's number. This does the same, and issues a
+        `ConfigWarning`.
+
+        Args:
+            count: The number of physical devices.
+        Returns:
+            The physical indices of the visible devices, which are all of them if the variable is unset.
+        Raises:
+            ConfigError: The numbers repeat, or are not in ascending order.
+        """
         text = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
         if text is None:
             return list(range(count))

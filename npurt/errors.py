@@ -1,6 +1,6 @@
 """Every exception and warning of npurt. All exceptions survive pickling.
 
-A bad argument is not here: it is a plain `ValueError` or `TypeError`, raised before anything is queued.
+A bad argument has no class here. It raises a plain `ValueError` or `TypeError`, before anything is queued.
 """
 
 from __future__ import annotations
@@ -30,11 +30,20 @@ __all__ = [
 
 
 class NpurtError(RuntimeError):
-    """The base of npurt's own errors."""
+    """The base class of npurt's own errors."""
 
 
 class DriverError(NpurtError):
-    """A driver could not load, or one of its calls failed. `call` and `code` are the vendor's, if any."""
+    """A driver could not load, or one of its calls failed.
+
+    Args:
+        message: What failed, and what to do about it.
+        call: The value of the attribute `call`.
+        code: The value of the attribute `code`.
+    Attributes:
+        call: The name of the vendor's function that failed, or `None` if there is none.
+        code: The status code that the vendor's function returned, or `None` if there is none.
+    """
 
     def __init__(self, message: str, *, call: str | None = None, code: int | None = None) -> None:
         super().__init__(message)
@@ -43,7 +52,13 @@ class DriverError(NpurtError):
 
 
 class UnsupportedError(DriverError, ValueError):
-    """The request is well formed, but this driver or chip cannot serve it. Nothing was queued."""
+    """The request is well formed, but this driver or chip cannot serve it. Nothing was queued.
+
+    Args:
+        message: What is not supported, and what to use in its place.
+        call: As for `DriverError`.
+        code: As for `DriverError`.
+    """
 
 
 class ConfigError(NpurtError):
@@ -71,7 +86,7 @@ class WaitTimeoutError(NpurtError):
 
 
 class CommError(NpurtError):
-    """The communicator is finished: close it, and make a new one to go on."""
+    """The base class of errors that finish a communicator. Close it, and make a new one to go on."""
 
 
 class MismatchError(CommError):
@@ -95,7 +110,7 @@ class AbortedError(CommError):
 
 
 class NpurtWarning(UserWarning):
-    """The base of npurt's warnings."""
+    """The base class of npurt's warnings."""
 
 
 class ConfigWarning(NpurtWarning):
