@@ -16,8 +16,10 @@ __all__ = ["DEFAULT_TIMEOUT", "Settings", "format_size", "parse_bool", "parse_se
 
 _T = TypeVar("_T")
 
-_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(?:i?b?)|b|bytes?)?", re.ASCII)
-_DURATION = re.compile(r"(.*?)\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?)?", re.DOTALL)
+# These are compiled at first use, which most programs never reach, to keep `import npurt` fast.
+_SIZE = r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*(?:([kmgt])(?:i?b?)|b|bytes?)?"
+_DURATION = r"(.*?)\s*(ms|s|sec|seconds?|m|min|minutes?|h|hours?)?"
+
 DEFAULT_TIMEOUT = 600.0
 """How many seconds a communication may wait for a peer, unless `NPURT_TIMEOUT` says otherwise."""
 _MAX_DEVICES = 1024
@@ -64,7 +66,7 @@ def parse_size(text: str) -> int:
     Raises:
         ValueError: The text is not a size.
     """
-    match = _SIZE.fullmatch(text.strip().lower().replace("_", ""))
+    match = re.fullmatch(_SIZE, text.strip().lower().replace("_", ""), re.ASCII)
     if match is None:
         raise ValueError("expected a size such as 4096, 512M or 8GiB")
     whole, _, fraction = match[1].partition(".")
@@ -82,7 +84,7 @@ def parse_seconds(text: str) -> float:
     Raises:
         ValueError: The text is not a positive duration.
     """
-    match = _DURATION.fullmatch(" ".join(text.lower().split()))
+    match = re.fullmatch(_DURATION, " ".join(text.lower().split()), re.DOTALL)
     assert match is not None  # the pattern takes any text
     unit = match[2] or "s"
     try:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from npurt.bootstrap import GRACE_SECONDS
 from npurt.comm import RootInfo
 from npurt.driver import format_ranks
 from npurt.engine import current_runtime
 from npurt.errors import CommTimeoutError
-from npurt.launch._workers import Outcome, WorkerGroup
 from npurt.runtime import as_int, as_timeout, describe
+
+if TYPE_CHECKING:
+    from npurt.launch._workers import Outcome, WorkerGroup
 
 _T = TypeVar("_T")
 
