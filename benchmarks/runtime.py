@@ -1,13 +1,15 @@
 """The runtime's own costs, each as a ratio to something measured in the same run.
 
-python benchmarks/runtime.py [launch] [imports] [allocator] [checker] [scaling] [afd]
+python benchmarks/runtime.py [launch] [operation] [imports] [allocator] [checker] [scaling] [afd]
 """
 
+import contextlib
 import os
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,20 @@ from npurt import afd, ops
 from npurt.testing import fresh_runtime
 
 MIB = 1 << 20
+ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+BASELINE = "ec07990"
+"""The commit of release 0.1.0."""
+
+TIME_ADDS = """
+import sys, time, npurt
+a, b = npurt.Device(0).full(8, 1), npurt.Device(0).full(8, 2)
+for _ in sys.stdin:
+    start = time.perf_counter()
+    for _ in range(1000):
+        npurt.ops.add(a, b)
+    a.device.synchronize()
+    print(time.perf_counter() - start, flush=True)
+"""
 
 
 def medians(*functions, rounds=15):
@@ -54,6 +70,31 @@ def launch():
         kernel, stream = npurt.kernel(nothing), npurt.Device(0).default_stream
         first, second = medians(ours, lambda: [pool.submit(nothing) for _ in range(1000)][-1].result(), rounds=51)
     report("an empty kernel", first * 1e3, "µs", "ThreadPoolExecutor.submit", second * 1e3)
+
+
+def operation():
+    """A checked `ops.add` whose result is allocated and dropped, here and at the baseline, which needs a git clone."""
+
+    def start(tree):
+        variables = os.environ | {"PYTHONPATH": f"{tree}:{tree}/drivers", "NPURT_CHECK": "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return stack.enter_context(
+            subprocess.Popen([sys.executable, "-c", TIME_ADDS], env=variables, cwd=tree, **pipes)
+        )
+
+    def time_batch(process):
+        print(file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with contextlib.ExitStack() as stack:
+        baseline = stack.enter_context(tempfile.TemporaryDirectory())
+        archive = subprocess.run(["git", "-C", ROOT, "archive", BASELINE], check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
+        processes = [start(ROOT), start(baseline)]
+        rounds = [[time_batch(process) for process in processes] for _ in range(101)]
+    ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+    report("a checked add that allocates its result", ours, "µs", f"at {BASELINE}", theirs)
+    print(f"that is {theirs / ours:.2f} times as fast")
 
 
 def imports():
@@ -148,7 +189,7 @@ def afd_loop():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (launch, imports, allocator, checker, scaling)}
+    benchmarks = {function.__name__: function for function in (launch, operation, imports, allocator, checker, scaling)}
     benchmarks["afd"] = afd_loop
     for name in sys.argv[1:]:
         benchmarks[name]()
