@@ -6,9 +6,8 @@ import enum
 from collections.abc import Iterator
 from typing import Protocol
 
-from sortedcontainers import SortedList
-
 from npurt.driver import Site
+from npurt.memory._free_index import FreeIndex
 
 BLOCK_STEP = 512
 
@@ -46,6 +45,9 @@ class State(enum.Enum):
     HOLE = "hole"
 
 
+USED, PENDING, FREE, HOLE = State  # looking a member up on its class costs as much as a call, and they are used often
+
+
 class Extent:
     """What every allocator hands out."""
 
@@ -65,7 +67,10 @@ class Block(Extent):
     __slots__ = ("born", "busy_until", "next", "pool", "previous", "requested", "site")
 
     def __init__(self, pool: Pool, address: int, size: int, state: State) -> None:
-        super().__init__(address, size, state)
+        self.address = address
+        self.size = size
+        self.state = state
+        self.waits = 0
         self.pool = pool
         self.previous: Block | None = None
         self.next: Block | None = None
@@ -95,7 +100,7 @@ class Block(Extent):
 class Pool:
     """The segments of one size class on one stream, or on none, with their free blocks by size and address.
 
-    A block's `state` is what it will be listed as; `put` and `remove` list and unlist it.
+    `put` indexes a block as free or as a hole, according to its `state`, and `remove` takes it out again.
     """
 
     def __init__(self, stream: Timeline | None, is_small: bool) -> None:
@@ -104,11 +109,10 @@ class Pool:
         self.segments: dict[int, Block] = {}
         """Each segment's first block, by address. Splitting and merging never replace a first block."""
         self.holes: dict[int, Block] = {}
-        self._order: SortedList[int] = SortedList()
-        self._free: dict[int, Block] = {}
+        self.free = FreeIndex()
 
     def add_segment(self, address: int, size: int, state: State) -> Block:
-        """Return the one unlisted block of a new segment."""
+        """Return the one block of a new segment, which is not indexed yet."""
         self.segments[address] = block = Block(self, address, size, state)
         return block
 
@@ -116,20 +120,15 @@ class Pool:
         """Return where the block's segment starts."""
         return max(address for address in self.segments if address <= block.address)
 
-    def free_blocks(self, at_least: int = 0) -> Iterator[Block]:
-        """Iterate over free blocks, smallest first and then by address."""
-        return map(self._free.__getitem__, self._order.irange(at_least << 64))
-
     def remove(self, block: Block) -> None:
-        if block.state is State.HOLE:
+        """Take a free block or a hole out of the index."""
+        if block.state is HOLE:
             del self.holes[block.address]
         else:
-            key = block.size << 64 | block.address
-            self._order.remove(key)
-            del self._free[key]
+            self.free.remove(block)
 
     def put(self, block: Block) -> Block:
-        """List a free block or a hole, merged with its neighbours of that kind. Return the merged block."""
+        """Add a free block or a hole to the index, merged with its neighbours of that kind. Return the merged block."""
         before, after = block.previous, block.next
         if after is not None and after.state is block.state:
             self.remove(after)
@@ -138,26 +137,33 @@ class Pool:
             self.remove(before)
             _absorb_next(before, block)
             block = before
-        if block.state is State.HOLE:
+        if block.state is HOLE:
             self.holes[block.address] = block
         else:
-            key = block.size << 64 | block.address
-            self._order.add(key)
-            self._free[key] = block
+            self.free.add(block)
         return block
 
     def carve(self, block: Block, offset: int, size: int, state: State) -> Block:
-        """Cut `size` bytes in a new `state` out of an unlisted block, and list what is left on each side."""
-        leftovers = []
+        """Cut `size` bytes in a new `state` out of a block that is not indexed, and index what is left on each side."""
+        head = None
         if offset:
-            leftovers.append(block)
-            block = self._split(block, offset)
-        if size < block.size:
-            leftovers.append(self._split(block, size))
+            head, block = block, self._split(block, offset)
+        tail = self._split(block, size) if size < block.size else None
         block.state = state
-        for leftover in leftovers:
-            self.put(leftover)
+        if head is not None:
+            self.put(head)
+        if tail is not None:
+            self.put(tail)
         return block
+
+    def take(self, block: Block, size: int) -> None:
+        """Mark the first `size` bytes of a free block as used, and leave the rest free. It is `carve`'s usual case."""
+        self.free.remove(block)
+        block.state = USED
+        if size < block.size:
+            rest = self._split(block, size)
+            rest.state = FREE
+            self.free.add(rest)
 
     def _split(self, block: Block, size: int) -> Block:
         rest = Block(self, block.address + size, block.size - size, block.state)
@@ -171,7 +177,8 @@ class Pool:
 
 def _absorb_next(block: Block, after: Block) -> None:
     block.size += after.size
-    block.busy_until = max(block.busy_until, after.busy_until)
+    if after.busy_until > block.busy_until:
+        block.busy_until = after.busy_until
     block.next = after.next
     if after.next is not None:
         after.next.previous = block

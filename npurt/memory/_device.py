@@ -9,7 +9,7 @@ from typing import Any
 from npurt.config import format_size
 from npurt.driver import Driver, Site
 from npurt.errors import OutOfMemoryError
-from npurt.memory._blocks import BLOCK_STEP, Block, Pool, State, Timeline, round_up
+from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Pool, Timeline, round_up
 from npurt.memory._device_ledger import DeviceLedger
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, UNLIMITED, AllocatorOptions
@@ -30,6 +30,7 @@ class DeviceAllocator:
         self._driver = driver
         self._device = device
         self._options = options
+        self._has_divisions = any(options.roundup_power2_divisions)
         self._padding = driver.device_info(device).block_padding
         self._capacity = driver.mem_info(device)[1]
         self._lock = threading.Lock()
@@ -66,10 +67,13 @@ class DeviceAllocator:
         with self._lock:
             self._ledger.count_free_request(block)
             owner = block.pool.stream
+            # Its own stream may use it again at once, but `busy_until` keeps the driver from getting it back yet.
+            if owner is not None and len(uses) == 1 and owner in uses:
+                block.busy_until = max(block.busy_until, uses[owner])
+                self._complete_free(block)
+                return
             if owner is not None and uses:
-                # Its own stream may use it again at once, but the driver must not get it back yet.
-                is_shared = len(uses) > 1 or owner not in uses
-                block.busy_until = owner.position if is_shared else max(block.busy_until, uses[owner])
+                block.busy_until = owner.position
             self._pending.add(block, uses, owner)
 
     def empty_cache(self) -> None:
@@ -97,11 +101,12 @@ class DeviceAllocator:
             return describe_segments(self._device, self._pools.values(), bool(self._expanders))
 
     def _round(self, nbytes: int) -> int:
-        padded = nbytes + self._padding
-        divisions = self._options.divisions(padded)
-        if divisions > 1 and padded > BLOCK_STEP * divisions:
-            return round_up(padded, (1 << (padded.bit_length() - 1)) // divisions)
-        return round_up(padded, BLOCK_STEP)
+        padded, step = nbytes + self._padding, BLOCK_STEP
+        if self._has_divisions:
+            divisions = self._options.divisions(padded)
+            if divisions > 1 and padded > BLOCK_STEP * divisions:
+                step = (1 << (padded.bit_length() - 1)) // divisions
+        return -(-padded // step) * step
 
     def _reclaim_and_find(self, pool: Pool, size: int) -> Block | None:
         if self._options.multi_stream_lazy_reclaim and len(self._pending) <= _LAZY_RECLAIM_LIMIT:
@@ -115,7 +120,7 @@ class DeviceAllocator:
         if self._expanders:
             return Expander.find(pool, size)
         self._large_searches += not pool.is_small
-        block = next(pool.free_blocks(size), None)
+        block = pool.free.best_fit(size)
         if block is None:
             return None
         options = self._options
@@ -126,40 +131,48 @@ class DeviceAllocator:
         return None if is_oversize else block
 
     def _take(self, block: Block, size: int) -> Block:
+        """Hand out `size` bytes of a free block, or all of it where torch_npu would not split it."""
         pool = block.pool
-        pool.remove(block)
         if self._expanders:
+            pool.remove(block)
             alignment = self._options.base_addr_aligned
             gap = (pool.origin_of(block) - block.address) % alignment if alignment and size >= 2 * MIB else 0
-            return pool.carve(block, gap if gap + size <= block.size else 0, size, State.USED)
+            return pool.carve(block, gap if gap + size <= block.size else 0, size, USED)
         rest = block.size - size
         if not (rest >= BLOCK_STEP if pool.is_small else rest > MIB and size < self._options.max_split_size):
             rest = 0
-        was_split = not block.is_whole_segment
-        self._ledger.count_split(pool, bool(rest) - was_split, rest - block.size * was_split)
-        return pool.carve(block, 0, block.size - rest, State.USED)
+        if block.previous is not None or block.next is not None:
+            self._ledger.count_split(pool, 0 if rest else -1, rest - block.size)
+        elif rest:
+            self._ledger.count_split(pool, 1, rest)
+        pool.take(block, block.size - rest)
+        return block
 
     def _complete_free(self, block: Block) -> None:
+        """Make a freed block available, now that no other stream can use it."""
         pool = block.pool
         self._ledger.count_free(block)
-        block.state, block.requested, block.site = State.FREE, 0, None
-        size = block.size
-        absorbed = sum(side is not None and side.state is State.FREE for side in (block.previous, block.next))
+        block.state, block.requested, block.site = FREE, 0, None
+        size, before, after = block.size, block.previous, block.next
+        absorbed = (before is not None and before.state is FREE) + (after is not None and after.state is FREE)
         block = pool.put(block)
         block.born = self._large_searches
-        if not self._expanders:
-            is_split = not block.is_whole_segment
-            self._ledger.count_split(pool, is_split - absorbed, size if is_split else size - block.size)
+        if self._expanders:
+            return
+        if block.previous is not None or block.next is not None:
+            self._ledger.count_split(pool, 1 - absorbed, size)
+        elif absorbed:
+            self._ledger.count_split(pool, -absorbed, size - block.size)
 
     def _obtain(self, pool: Pool, size: int, nbytes: int) -> Block:
-        """Climb the out-of-memory ladder, from where the cache has no fitting block."""
+        """Get a block from the driver when the cache has none that fits, giving up more of the cache at each retry."""
         if nbytes >= 1 << 60:
             raise self._out_of_memory(nbytes)
         self._release_abandoned()
         self._collect_garbage()
         options = self._options
         if options.throw_on_npumalloc_oom:
-            needed = self._ledger.totals.reserved_bytes.current + self._cost(pool, size)
+            needed = self._ledger.reserved_bytes.current + self._cost(pool, size)
             if options.per_process_memory_fraction * self._capacity < needed and self._is_within_cap(needed):
                 self._ledger.tallies["num_oom_rejections"] += 1
                 raise self._out_of_memory(nbytes)
@@ -192,7 +205,7 @@ class DeviceAllocator:
         # While this thread waited for a stream, another may have made or dropped the pool.
         pool = self._pools.setdefault((pool.stream, pool.is_small), pool)
         cost = self._cost(pool, size)
-        if cost > self._capacity or not self._is_within_cap(self._ledger.totals.reserved_bytes.current + cost):
+        if cost > self._capacity or not self._is_within_cap(self._ledger.reserved_bytes.current + cost):
             return None
         try:
             if self._expanders:
@@ -201,13 +214,13 @@ class DeviceAllocator:
         except OutOfMemoryError:
             return None
         self._ledger.count_reserved(pool, address, cost)
-        return pool.put(pool.add_segment(address, cost, State.FREE))
+        return pool.put(pool.add_segment(address, cost, FREE))
 
     def _release_abandoned(self) -> None:
         """Nothing can reuse what closed streams have cached, which torch_npu, closing none, never meets."""
         closed = [pool for pool in self._pools.values() if pool.stream is not None and pool.stream.is_closed]
         if (
-            sum(block.size for pool in closed for block in pool.free_blocks()) > _ABANDONED_BYTES
+            sum(block.size for pool in closed for block in pool.free.at_least()) > _ABANDONED_BYTES
             or len(closed) > _ABANDONED_POOLS
         ):
             self._release_idle(block for block in self._releasable() if block.pool in closed)
@@ -216,7 +229,7 @@ class DeviceAllocator:
         threshold = self._options.garbage_collection_threshold
         if threshold is None or self._cap is None:
             return
-        limit, reserved = int(threshold * self._cap), self._ledger.totals.reserved_bytes
+        limit, reserved = int(threshold * self._cap), self._ledger.reserved_bytes
         if reserved.current <= limit:
             return
         self._wait_for(self._busy_streams(self._free_segments(is_small=False)))
@@ -231,8 +244,8 @@ class DeviceAllocator:
 
     def _release_oversize(self, pool: Pool, size: int) -> bool:
         limit = self._options.max_split_size
-        self._wait_for(self._busy_streams(pool.free_blocks(limit)))
-        oversize = [block for block in pool.free_blocks(limit) if block.is_whole_segment and block.is_idle]
+        self._wait_for(self._busy_streams(pool.free.at_least(limit)))
+        oversize = [block for block in pool.free.at_least(limit) if block.is_whole_segment and block.is_idle]
         missing = max(size, limit)
         for block in [block for block in oversize if block.size >= missing][:1] or reversed(oversize):
             missing -= block.size
@@ -257,7 +270,7 @@ class DeviceAllocator:
     def _releasable(self) -> Iterator[Block]:
         if self._expanders:
             for pool in self._pools.values():
-                yield from pool.free_blocks(_SMALL_SEGMENT)
+                yield from pool.free.at_least(_SMALL_SEGMENT)
         else:
             yield from self._free_segments(is_small=False)
             yield from self._free_segments(is_small=True)
@@ -265,7 +278,7 @@ class DeviceAllocator:
     def _free_segments(self, *, is_small: bool) -> Iterator[Block]:
         for pool in self._pools.values():
             if pool.is_small == is_small:
-                yield from (b for b in pool.segments.values() if b.state is State.FREE and b.next is None)
+                yield from (b for b in pool.segments.values() if b.state is FREE and b.next is None)
 
     @staticmethod
     def _busy_streams(blocks: Iterable[Block]) -> set[Timeline]:
@@ -292,9 +305,8 @@ class DeviceAllocator:
         self._driver.free(self._device, block.address)
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
-        totals = self._ledger.totals
-        allocated, reserved = totals.allocated_bytes.current, totals.reserved_bytes.current
-        pending = totals.active_bytes.current - allocated
+        allocated, reserved = self._ledger.allocated_bytes.current, self._ledger.reserved_bytes.current
+        pending = self._ledger.active_bytes.current - allocated
         allowed = "" if self._cap is None else f"; {format_size(self._cap)} allowed by the memory fraction"
         advice = ["free arrays that are no longer needed"]
         if reserved - allocated >= nbytes and not self._expanders:

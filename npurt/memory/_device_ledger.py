@@ -9,6 +9,8 @@ from npurt.memory._stats import Ledger, PoolStats
 
 
 class DeviceLedger(Ledger):
+    """Counts each event of a device allocator as torch_npu does, and adds it to the history if that is on."""
+
     def __init__(self, options: AllocatorOptions) -> None:
         super().__init__(
             "num_alloc_retries",
@@ -18,40 +20,49 @@ class DeviceLedger(Ledger):
             "num_ooms",
             "num_sync_all_streams",
         )
-        self.totals = PoolStats(self, "all")
         self.history = History()
         self._options = options
-        self._stats = [PoolStats(self, name, self.totals) for name in ("large_pool", "small_pool")]
+        self._max_split_size = options.max_split_size
+        self._stats = [PoolStats(self, name) for name in ("large_pool", "small_pool")]
+        """Indexed by `Pool.is_small`."""
         self._oversize_allocations = self.counter("oversize_allocations")
         self._oversize_segments = self.counter("oversize_segments")
+        self.allocated_bytes = self.total("allocated_bytes.all")
+        self.active_bytes = self.total("active_bytes.all")
+        self.reserved_bytes = self.total("reserved_bytes.all")
 
     def count_allocation(self, block: Block) -> None:
-        self._count_held(block, 1)
-        self._count_active(block, 1)
-        self.history.note_block("alloc", block)
+        stats, size = self._stats[block.pool.is_small], block.size
+        stats.allocation.add(1)
+        stats.allocated_bytes.add(size)
+        stats.active.add(1)
+        stats.active_bytes.add(size)
+        stats.requested_bytes.add(block.requested)
+        if size >= self._max_split_size:
+            self._oversize_allocations.add(1)
+        if self.history.is_on:
+            self.history.note_block("alloc", block)
 
     def count_free_request(self, block: Block) -> None:
-        self._count_held(block, -1)
-        self.history.note_block("free_requested", block)
+        """Count a block that the program has let go of. It stays active until no queued work can use it."""
+        stats = self._stats[block.pool.is_small]
+        stats.allocation.add(-1)
+        stats.allocated_bytes.add(-block.size)
+        if block.size >= self._max_split_size:
+            self._oversize_allocations.add(-1)
+        if self.history.is_on:
+            self.history.note_block("free_requested", block)
 
     def count_free(self, block: Block) -> None:
-        self._count_active(block, -1)
-        self.history.note_block("free_completed", block)
-
-    def _count_active(self, block: Block, sign: int) -> None:
         stats = self._stats[block.pool.is_small]
-        stats.active.add(sign)
-        stats.active_bytes.add(sign * block.size)
-        stats.requested_bytes.add(sign * block.requested)
-
-    def _count_held(self, block: Block, sign: int) -> None:
-        stats = self._stats[block.pool.is_small]
-        stats.allocation.add(sign)
-        stats.allocated_bytes.add(sign * block.size)
-        if block.size >= self._options.max_split_size:
-            self._oversize_allocations.add(sign)
+        stats.active.add(-1)
+        stats.active_bytes.add(-block.size)
+        stats.requested_bytes.add(-block.requested)
+        if self.history.is_on:
+            self.history.note_block("free_completed", block)
 
     def count_split(self, pool: Pool, blocks: int, nbytes: int) -> None:
+        """Count a change in the free blocks that share a segment with others, and so cannot be released."""
         stats = self._stats[pool.is_small]
         if blocks:
             stats.inactive_split.add(blocks)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from npurt.driver import VirtualMemory
-from npurt.memory._blocks import Block, Pool, State, round_up
+from npurt.memory._blocks import FREE, HOLE, Block, Pool, round_up
 
 
 class Expander:
@@ -24,7 +24,7 @@ class Expander:
     def find(pool: Pool, size: int) -> Block | None:
         """Return the best free block, passing over one that could still grow for a larger enclosed one."""
         best = None
-        for block in pool.free_blocks(size):
+        for block in pool.free.at_least(size):
             if best is not None and _reach(block) >= _reach(best):
                 break
             best = block
@@ -39,7 +39,7 @@ class Expander:
         for block in start.onwards():
             if gathered >= size:
                 break
-            step = self._step(block, size - gathered) if block.state is State.HOLE else 0
+            step = self._step(block, size - gathered) if block.state is HOLE else 0
             backed += step
             gathered += step or block.size
         return backed
@@ -49,10 +49,10 @@ class Expander:
         block = self._first_run(pool, size)
         if block is None:
             span = round_up(max(self._span, size), self._granule)
-            block = pool.put(pool.add_segment(self._memory.reserve(span), span, State.HOLE))
+            block = pool.put(pool.add_segment(self._memory.reserve(span), span, HOLE))
         try:
-            while block.state is State.HOLE or block.size < size:
-                hole, missing = (block, size) if block.state is State.HOLE else (block.next, size - block.size)
+            while block.state is HOLE or block.size < size:
+                hole, missing = (block, size) if block.state is HOLE else (block.next, size - block.size)
                 assert hole is not None
                 block = self._back(hole, self._step(hole, missing))
         finally:
@@ -68,7 +68,7 @@ class Expander:
         if size <= 0:
             return
         pool.remove(block)
-        hole = pool.put(pool.carve(block, start - block.address, size, State.HOLE))
+        hole = pool.put(pool.carve(block, start - block.address, size, HOLE))
         self._on_change(pool, start, -size)
         self._unmap(start, size)
         self._drop_if_empty(hole)
@@ -79,8 +79,8 @@ class Expander:
     def _first_run(self, pool: Pool, size: int) -> Block | None:
         for _, hole in sorted(pool.holes.items()):
             before = hole.previous
-            start = before if before is not None and before.state is State.FREE else hole
-            run = takewhile(lambda block: block.state in (State.FREE, State.HOLE), start.onwards())
+            start = before if before is not None and before.state is FREE else hole
+            run = takewhile(lambda block: block.state in (FREE, HOLE), start.onwards())
             if sum(block.size for block in run) >= size:
                 return start
         return None
@@ -97,14 +97,14 @@ class Expander:
         pool = hole.pool
         self._on_change(pool, hole.address, size)
         pool.remove(hole)
-        return pool.put(pool.carve(hole, 0, size, State.FREE))
+        return pool.put(pool.carve(hole, 0, size, FREE))
 
     def _unmap(self, start: int, size: int) -> None:
         for address in range(start, start + size, self._granule):
             self._memory.unmap(address, self._granule)
 
     def _drop_if_empty(self, block: Block) -> None:
-        if block.state is State.HOLE and block.is_whole_segment:
+        if block.state is HOLE and block.is_whole_segment:
             block.pool.remove(block)
             del block.pool.segments[block.address]
             self._memory.release(block.address)
@@ -112,4 +112,4 @@ class Expander:
 
 def _reach(block: Block) -> int:
     after = block.next
-    return block.size + (after.size if after is not None and after.state is State.HOLE else 0)
+    return block.size + (after.size if after is not None and after.state is HOLE else 0)

@@ -11,11 +11,11 @@ from typing import Generic, TypeVar
 from npurt.config import format_size
 from npurt.driver import Driver
 from npurt.errors import OutOfMemoryError
-from npurt.memory._blocks import BLOCK_STEP, Block, Extent, Pool, State, Timeline, round_up
+from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Extent, Pool, Timeline, round_up
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, AllocatorOptions
 from npurt.memory._pending import PendingFrees
-from npurt.memory._stats import Counter, Ledger
+from npurt.memory._stats import Counter, Ledger, Total
 
 _B = TypeVar("_B", bound=Extent)
 
@@ -29,8 +29,8 @@ class HostAllocator(ABC, Generic[_B]):
         self._ledger = ledger = Ledger()
         self._owned_bytes = ledger.counter("allocated_bytes")
         self._owned_blocks = ledger.counter("allocations")
-        self._active_bytes = ledger.counter("active_bytes")
-        self._active_blocks = ledger.counter("active_requests")
+        self._active_bytes = ledger.total("active_bytes")
+        self._active_blocks = ledger.total("active_requests")
         self._alloc_time = ledger.timer("host_alloc_time")
         self._free_time = ledger.timer("host_free_time")
 
@@ -90,7 +90,7 @@ class HostAllocator(ABC, Generic[_B]):
 
 
 class _Bucket:
-    def __init__(self, active_bytes: Counter, active_blocks: Counter) -> None:
+    def __init__(self, active_bytes: Total, active_blocks: Total) -> None:
         self.cached: list[Extent] = []
         self.active_bytes = Counter(active_bytes)
         self.active_blocks = Counter(active_blocks)
@@ -119,11 +119,11 @@ class BucketAllocator(HostAllocator[Extent]):
         for index in reversed(range(len(bucket.cached))):
             if bucket.cached[index].size >= nbytes:  # blocks of an exact size share the bucket
                 block = bucket.cached.pop(index)
-                block.state = State.USED
+                block.state = USED
                 break
         else:
             with self._alloc_time.sample():
-                block = Extent(self._driver.allocate(None, size), size, State.USED)
+                block = Extent(self._driver.allocate(None, size), size, USED)
             self._owned_bytes.add(size)
             self._owned_blocks.add(1)
         bucket.count(block, 1)
@@ -132,7 +132,7 @@ class BucketAllocator(HostAllocator[Extent]):
     def _complete_free(self, block: Extent) -> None:
         bucket = self._bucket(block.size)
         bucket.count(block, -1)
-        block.state = State.FREE
+        block.state = FREE
         if block.size > self._options.pinned_max_cached_size:
             self._release(block)
         else:
@@ -168,6 +168,7 @@ class ExpandableHostAllocator(HostAllocator[Block]):
 
     def __init__(self, driver: Driver) -> None:
         super().__init__()
+        self._pool_bytes = Counter(self._active_bytes)
         self._pool = Pool(None, is_small=False)
         self._expander = Expander(
             driver.virtual_memory(None),
@@ -183,15 +184,15 @@ class ExpandableHostAllocator(HostAllocator[Block]):
             with self._alloc_time.sample():
                 block = self._expander.grow(self._pool, size)
         self._pool.remove(block)
-        self._active_bytes.add(size)
-        return self._pool.carve(block, 0, size, State.USED)
+        self._pool_bytes.add(size)
+        return self._pool.carve(block, 0, size, USED)
 
     def _complete_free(self, block: Block) -> None:
-        self._active_bytes.add(-block.size)
-        block.state = State.FREE
+        self._pool_bytes.add(-block.size)
+        block.state = FREE
         self._pool.put(block)
 
     def _release_cached(self) -> None:
-        for block in list(self._pool.free_blocks()):
+        for block in list(self._pool.free.at_least()):
             with self._free_time.sample():
                 self._expander.shrink(block)

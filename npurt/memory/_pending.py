@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from npurt.memory._blocks import Extent, State, Timeline
+from npurt.memory._blocks import PENDING, Extent, Timeline
 
 _B = TypeVar("_B", bound=Extent)
 
@@ -27,7 +27,7 @@ class PendingFrees(Generic[_B]):
 
     def add(self, block: _B, uses: Mapping[Timeline, int], owner: Timeline | None = None) -> None:
         """Take a freed block. Uses that `owner`, the only stream to reuse it, comes after do not count."""
-        block.state = State.PENDING
+        block.state = PENDING
         for stream, position in uses.items():
             if owner is not None and owner.follows(stream, position):
                 continue

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from npurt.driver import Site
-from npurt.memory._blocks import Block, Pool, State
+from npurt.memory._blocks import FREE, HOLE, USED, Block, Pool
 
 
 class History:
@@ -16,18 +16,19 @@ class History:
 
     def __init__(self) -> None:
         self.entries: deque[dict[str, Any]] = deque(maxlen=0)
+        self.is_on = False
 
     def restart(self, max_entries: int) -> None:
         self.entries = deque(maxlen=max_entries)
+        self.is_on = max_entries > 0
 
     def note(self, action: str, pool: Pool, size: int, site: Site | None = None, **details: int) -> None:
-        if self.entries.maxlen:
+        if self.is_on:
             entry = {"action": action, "size": size, "stream": _stream(pool), "pool_id": (0, 0)}
             self.entries.append({**entry, **details, "frames": _frames(site)})
 
     def note_block(self, action: str, block: Block) -> None:
-        if self.entries.maxlen:
-            self.note(action, block.pool, block.requested, block.site, addr=block.address)
+        self.note(action, block.pool, block.requested, block.site, addr=block.address)
 
 
 def describe_segments(device: int, pools: Iterable[Pool], is_expandable: bool) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ def describe_segments(device: int, pools: Iterable[Pool], is_expandable: bool) -
         _describe(device, list(run), is_expandable)
         for pool in pools
         for first in pool.segments.values()
-        for is_hole, run in groupby(first.onwards(), lambda block: block.state is State.HOLE)
+        for is_hole, run in groupby(first.onwards(), lambda block: block.state is HOLE)
         if not is_hole
     ]
     return sorted(segments, key=lambda segment: segment["address"])
@@ -48,8 +49,8 @@ def _describe(device: int, blocks: list[Block], is_expandable: bool) -> dict[str
         "device": device,
         "address": blocks[0].address,
         "total_size": sum(block.size for block in blocks),
-        "allocated_size": sum(block.size for block in blocks if block.state is State.USED),
-        "active_size": sum(block.size for block in blocks if block.state is not State.FREE),
+        "allocated_size": sum(block.size for block in blocks if block.state is USED),
+        "active_size": sum(block.size for block in blocks if block.state is not FREE),
         "requested_size": sum(block.requested for block in blocks),
         "stream": _stream(pool),
         "segment_type": "small" if pool.is_small else "large",

@@ -8,34 +8,59 @@ from contextlib import contextmanager
 
 
 class Counter:
-    """A level with its peak and the sums of its rises and falls. Changes also reach `total`."""
+    """A level with its peak and the sums of its rises and falls. It may be one of the parts of a `Total`."""
 
-    __slots__ = ("allocated", "current", "freed", "peak", "total")
+    __slots__ = ("_at_reset", "allocated", "current", "peak", "total")
 
-    def __init__(self, total: Counter | None = None) -> None:
-        self.current = self.peak = self.allocated = self.freed = 0
-        self.total = total
+    def __init__(self, total: Total | None = None) -> None:
+        self.current = self.peak = self.allocated = self._at_reset = 0
+        self.total = total or Total()
+        self.total.parts.append(self)
+
+    @property
+    def freed(self) -> int:
+        return self._at_reset + self.allocated - self.current
 
     def add(self, change: int) -> None:
-        counter: Counter | None = self
-        while counter is not None:
-            counter.current += change
-            if change < 0:
-                counter.freed -= change
-            else:
-                counter.allocated += change
-                if counter.current > counter.peak:
-                    counter.peak = counter.current
-            counter = counter.total
+        total = self.total
+        self.current += change
+        total.current += change
+        if change > 0:
+            self.allocated += change
+            if self.current > self.peak:
+                self.peak = self.current
+            if total.current > total.peak:
+                total.peak = total.current
 
     def reset_peak(self) -> None:
         self.peak = self.current
 
     def reset_accumulated(self) -> None:
-        self.allocated = self.freed = 0
+        self.allocated, self._at_reset = 0, self.current
 
     def fields(self) -> dict[str, int]:
         return {"allocated": self.allocated, "current": self.current, "freed": self.freed, "peak": self.peak}
+
+
+class Total:
+    """The sum of some counters. Only its level and peak are kept up to date, and the rest is added up when read."""
+
+    __slots__ = ("current", "parts", "peak")
+
+    def __init__(self) -> None:
+        self.current = self.peak = 0
+        self.parts: list[Counter] = []
+
+    def reset_peak(self) -> None:
+        self.peak = self.current
+
+    def reset_accumulated(self) -> None:
+        for part in self.parts:
+            part.reset_accumulated()
+
+    def fields(self) -> dict[str, int]:
+        allocated, freed = sum(part.allocated for part in self.parts), sum(part.freed for part in self.parts)
+        return {"allocated": allocated, "current": self.current, "freed": freed, "peak": self.peak}
 
 
 class Timer:
@@ -69,12 +94,18 @@ class Ledger:
     """Named counters, timers and plain tallies that are reported and reset together."""
 
     def __init__(self, *tallies: str) -> None:
-        self.entries: dict[str, Counter | Timer] = {}
+        self.entries: dict[str, Counter | Total | Timer] = {}
         self.tallies = dict.fromkeys(tallies, 0)
 
-    def counter(self, name: str, total: Counter | None = None) -> Counter:
+    def counter(self, name: str, total: Total | None = None) -> Counter:
         self.entries[name] = counter = Counter(total)
         return counter
+
+    def total(self, name: str) -> Total:
+        """Return the total of that name, made at the first call."""
+        total = self.entries.setdefault(name, Total())
+        assert isinstance(total, Total)
+        return total
 
     def timer(self, name: str) -> Timer:
         self.entries[name] = timer = Timer()
@@ -96,11 +127,11 @@ class Ledger:
 
 
 class PoolStats:
-    """The nine counters that the device keeps for its small pool, its large pool and both."""
+    """The nine counters that the device keeps for its small pool or its large pool. Their totals are under `all`."""
 
-    def __init__(self, ledger: Ledger, pool: str, totals: PoolStats | None = None) -> None:
+    def __init__(self, ledger: Ledger, pool: str) -> None:
         def counter(name: str) -> Counter:
-            return ledger.counter(f"{name}.{pool}", getattr(totals, name, None))
+            return ledger.counter(f"{name}.{pool}", ledger.total(f"{name}.all"))
 
         self.allocation = counter("allocation")
         self.allocated_bytes = counter("allocated_bytes")
