@@ -1,7 +1,7 @@
 """Element-wise operations that run on the device. Each returns once it is queued.
 
-Nothing is broadcast or promoted. `out` may be one of the inputs. A result that an operation allocates
-counts as written on its stream.
+Nothing is broadcast or promoted. A result that an operation allocates is stream-ordered, so another stream must wait
+for the operation's stream before it uses the result.
 """
 
 from __future__ import annotations
@@ -29,7 +29,25 @@ _REFUSED_KINDS = {"add": "", "subtract": "b", "multiply": "", "divide": "biu"}
 
 
 def fill(x: Array, value: complex, *, stream: Stream | None = None) -> Array:
-    """Set every element of `x` to `value`, and return `x`."""
+    """Set every element of an array to one value. The call returns once the work is queued.
+
+    Args:
+        x: The array to fill.
+        value: The number to fill with. It may be rounded to a floating-point dtype, but is never truncated.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `x`.
+
+    Raises:
+        TypeError: `x` is not a device array, or `value` is not a number of its kind.
+        ValueError: The dtype cannot hold `value`, or `stream` is of another device.
+        RaceError: Another stream uses `x`, and nothing orders the two.
+
+    Example:
+        >>> ops.fill(npurt.Device(0).empty(2, "int32"), 7).numpy().tolist()
+        [7, 7]
+    """
     span = span_of("fill", "x", x)
     scalar = as_scalar("fill: value", value, span.dtype)
     queue_elementwise("fill", call_site(), resolve_stream("fill", stream, (span,)), span, (), scalar)
@@ -37,7 +55,26 @@ def fill(x: Array, value: complex, *, stream: Stream | None = None) -> Array:
 
 
 def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
-    """Return a new array with the values of `x` converted as NumPy's `astype` does."""
+    """Convert an array to another dtype, as NumPy's `astype` does. The call returns once the work is queued.
+
+    Args:
+        x: The array to convert.
+        dtype: The result's dtype.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        A new array, allocated on `stream`, even if the dtype is the same.
+
+    Raises:
+        TypeError: `x` is not a device array, or npurt does not support the dtype.
+        ValueError: `stream` is of another device.
+        UnsupportedError: The chip lacks one of the two dtypes.
+        RaceError: Another stream writes `x`, and nothing orders the two.
+
+    Example:
+        >>> ops.cast(npurt.Device(0).asarray([1.75, -2.5]), "int32").numpy().tolist()
+        [1, -2]
+    """
     span, dtype, site = span_of("cast", "x", x), as_dtype(dtype), call_site()
     stream_state = resolve_stream("cast", stream, (span,))
     stream_state.device.check_chip("cast", "cast", span.dtype)
@@ -48,22 +85,104 @@ def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
 
 
 def add(a: Array, b: Array | complex, *, out: Array | None = None, stream: Stream | None = None) -> Array:
-    """Return `a + b`, where `b` is a scalar or an array of the same shape and dtype."""
+    """Compute `a + b` element-wise. The call returns once the work is queued.
+
+    Args:
+        a: The first operand.
+        b: A number that the dtype of `a` can hold, or an array of the same shape and dtype.
+        out: The array for the result, which may be `a` or `b`. By default one is allocated on `stream`.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `out`, or the new array.
+
+    Raises:
+        TypeError: The dtypes differ.
+        ValueError: The shapes or devices differ, `out` partly overlaps an input, or the dtype cannot hold `b`.
+        UnsupportedError: The chip lacks the operation for this dtype.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+
+    Example:
+        >>> x = npurt.Device(0).asarray([1, 2])
+        >>> ops.add(x, x).numpy().tolist()
+        [2, 4]
+    """
     return _binary("add", a, b, out, stream)
 
 
 def subtract(a: Array, b: Array | complex, *, out: Array | None = None, stream: Stream | None = None) -> Array:
-    """Return `a - b`, for any dtype but bool."""
+    """Compute `a - b` element-wise. The call returns once the work is queued.
+
+    Args:
+        a: The first operand.
+        b: A number that the dtype of `a` can hold, or an array of the same shape and dtype.
+        out: The array for the result, which may be `a` or `b`. By default one is allocated on `stream`.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `out`, or the new array.
+
+    Raises:
+        TypeError: The dtypes differ, or are bool.
+        ValueError: The shapes or devices differ, `out` partly overlaps an input, or the dtype cannot hold `b`.
+        UnsupportedError: The chip lacks the operation for this dtype.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+
+    Example:
+        >>> ops.subtract(npurt.Device(0).asarray([5, 7]), 1).numpy().tolist()
+        [4, 6]
+    """
     return _binary("subtract", a, b, out, stream)
 
 
 def multiply(a: Array, b: Array | complex, *, out: Array | None = None, stream: Stream | None = None) -> Array:
-    """Return `a * b`."""
+    """Compute `a * b` element-wise. The call returns once the work is queued.
+
+    Args:
+        a: The first operand.
+        b: A number that the dtype of `a` can hold, or an array of the same shape and dtype.
+        out: The array for the result, which may be `a` or `b`. By default one is allocated on `stream`.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `out`, or the new array.
+
+    Raises:
+        TypeError: The dtypes differ.
+        ValueError: The shapes or devices differ, `out` partly overlaps an input, or the dtype cannot hold `b`.
+        UnsupportedError: The chip lacks the operation for this dtype.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+
+    Example:
+        >>> x = npurt.Device(0).asarray([1, 2])
+        >>> ops.multiply(x, 10, out=x).numpy().tolist()
+        [10, 20]
+    """
     return _binary("multiply", a, b, out, stream)
 
 
 def divide(a: Array, b: Array | complex, *, out: Array | None = None, stream: Stream | None = None) -> Array:
-    """Return `a / b`, for floating-point and complex dtypes."""
+    """Compute `a / b` element-wise, for floats and complex numbers. The call returns once the work is queued.
+
+    Args:
+        a: The first operand.
+        b: A number that the dtype of `a` can hold, or an array of the same shape and dtype.
+        out: The array for the result, which may be `a` or `b`. By default one is allocated on `stream`.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `out`, or the new array.
+
+    Raises:
+        TypeError: The dtypes differ, or are bool or integer.
+        ValueError: The shapes or devices differ, `out` partly overlaps an input, or the dtype cannot hold `b`.
+        UnsupportedError: The chip lacks the operation for this dtype.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+
+    Example:
+        >>> ops.divide(npurt.Device(0).asarray([1.0, 3.0]), 2).numpy().tolist()
+        [0.5, 1.5]
+    """
     return _binary("divide", a, b, out, stream)
 
 

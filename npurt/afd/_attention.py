@@ -37,10 +37,40 @@ def attention_to_ffn(
     ffn_start_rank_id: int = 0,
     stream: Stream | None = None,
 ) -> None:
-    """Queue writing each token of `x` into the window of every expert that it goes to.
+    """Write each token of a micro-batch into the window of every FFN worker that has one of its experts.
 
-    The work waits until those FFN ranks have taken this micro-batch's previous round, and sends nothing if it
-    is stopped first. `docs/afd.md` gives the arguments' shapes.
+    The call returns once it is queued. On the stream, the operator first waits until those workers have taken this
+    micro-batch's previous round, and sends nothing if the schedule is stopped first. Ids that are given in arrays are
+    checked when it runs, so a bad one is raised by a later wait.
+
+    In the shapes, B is `micro_batch_size`, H the hidden size, and K the number of routed experts for each token. The
+    other `selected_expert_num - K` experts are shared: every token goes to them.
+
+    Args:
+        holder: This attention worker's holder.
+        window: The window whose `array` the holder was created on.
+        x: The tokens, float16 or bfloat16 `[B, H]`.
+        session_id: This worker's session, as an integer or an int32 array of one element.
+        micro_batch_id: The micro-batch, in the same forms.
+        layer_id: The layer of `expert_rank_table` to route by, in the same forms. It is sent with the tokens.
+        expert_ids: The routed experts of each token, int32 `[B, K]`.
+        expert_rank_table: The replicas of each expert, int32 `[layers, experts, width]`, with the shared experts
+            last. A row is a count n, and then n pairs of rank and local expert id. Session a uses pair a mod n.
+        moe_expert_num: The number of routed experts.
+        scales: Factors to multiply by before quantizing, float32 `[layers, experts, H]`. Only layer 0 is used.
+        active_mask: Which tokens to send, bool `[B]` with the true values first. By default all are sent.
+        quant_mode: 0 sends the tokens as they are, and 2 sends int8 with a float32 scale for each.
+        sync_flag: 0 flags every FFN worker, for lock-step scheduling. 1 flags only those that get a token.
+        ffn_start_rank_id: The first FFN rank. All `comm.size - session_num` of them are consecutive.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Raises:
+        TypeError: An array has the wrong dtype.
+        ValueError: A shape or number does not fit the context, the holder is not an attention worker's on `window`,
+            or a window is too small.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+        CommError: The communicator has already failed. A failure of this operation comes from a later wait.
     """
     operands = Operands("attention_to_ffn", holder, ATTENTION)
     name, call = operands.name, operands.call
@@ -149,10 +179,31 @@ def attention_worker_combine(
     need_schedule: int = 0,
     stream: Stream | None = None,
 ) -> tuple[Array, Array]:
-    """Queue the weighted sum of a micro-batch's results. Return it, and `layer_id + 1` as an int32 array.
+    """Sum the experts' results for each token of the current micro-batch, with weights.
 
-    Shared experts have weight 1. With `need_schedule`, it first does `attention_worker_scheduler_`'s wait.
-    Stopped, it gives zeros and the layer -1. `token_dtype` is 0 for float16 and 1 for bfloat16.
+    The call returns once it is queued. The current micro-batch is the one that the scheduler last completed. Sums are
+    accumulated in float32, and shared experts have the weight 1.
+
+    Args:
+        holder: This attention worker's holder.
+        expert_scales: The weight of each token's K routed experts, float32 `[micro_batch_size, K]`.
+        layer_id: The current layer, as an integer or an int32 array of one element.
+        hidden_size: The number of elements in a result.
+        token_dtype: The results' dtype: 0 for float16, 1 for bfloat16.
+        need_schedule: 1 makes the operator first wait for the next micro-batch, as `attention_worker_scheduler_` does.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        The sums, of shape `[micro_batch_size, hidden_size]`, and `layer_id + 1` as an int32 array of one element. Both
+        are allocated on `stream`. If the schedule was stopped, they hold zeros and -1.
+
+    Raises:
+        TypeError: An array has the wrong dtype.
+        ValueError: A shape or number does not fit the context, the holder is not an attention worker's, or its window
+            is too small.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses the context or writes an input, and nothing orders the two.
+        CommError: The communicator has already failed. A failure of this operation comes from a later wait.
     """
     operands = Operands("attention_worker_combine", holder, ATTENTION)
     name, call = operands.name, operands.call

@@ -19,21 +19,52 @@ _LAYOUT = struct.Struct("<7Ii96x i124x 4QI92x 5Q88x 8QI444x")
 
 
 class AttentionFields(NamedTuple):
+    """The attention side's part of a `ScheduleContext`. Sizes are in bytes.
+
+    Attributes:
+        token_info_buf: The address of the window's info area, which has a flag for each result.
+        token_info_buf_size: The size of the info area.
+        token_data_buf: The address of the window's data area, which holds the results.
+        token_data_buf_size: The size of the data area.
+        micro_batch_id: The last micro-batch whose results were complete. It starts at `micro_batch_num - 1`, so that
+            the first scheduler call waits for micro-batch 0.
+    """
+
     token_info_buf: int = 0
     token_info_buf_size: int = 0
     token_data_buf: int = 0
     token_data_buf_size: int = 0
     micro_batch_id: int = 0
-    """The last micro-batch whose results were complete."""
 
 
 class FfnFields(NamedTuple):
+    """The FFN side's part of a `ScheduleContext`. Sizes are in bytes.
+
+    The four id buffers are the scheduler's output. They hold int32, and their first `out_num` entries are valid.
+
+    Attributes:
+        token_info_buf: The address of the window's info area, which has a flag, a layer id and expert ids for each
+            micro-batch of each session.
+        token_info_buf_size: The size of the info area.
+        token_data_buf: The address of the window's data area, which holds the tokens.
+        token_data_buf_size: The size of the data area.
+        polling_index: The micro-batch that a lock-step scheduler waits for next.
+        layer_ids_buf: The address of the layer id of each session that the scheduler took.
+        layer_ids_buf_size: The size of that buffer.
+        session_ids_buf: The address of those sessions' ids.
+        session_ids_buf_size: The size of that buffer.
+        micro_batch_ids_buf: The address of the id of the micro-batch taken from each.
+        micro_batch_ids_buf_size: The size of that buffer.
+        expert_ids_buf: The address of the local expert ids of each, one for each slot of each token.
+        expert_ids_buf_size: The size of that buffer.
+        out_num: How many sessions the last scheduler call took.
+    """
+
     token_info_buf: int = 0
     token_info_buf_size: int = 0
     token_data_buf: int = 0
     token_data_buf_size: int = 0
     polling_index: int = 0
-    """The micro-batch that a lock-step scheduler waits for next."""
     layer_ids_buf: int = 0
     layer_ids_buf_size: int = 0
     session_ids_buf: int = 0
@@ -43,11 +74,24 @@ class FfnFields(NamedTuple):
     expert_ids_buf: int = 0
     expert_ids_buf_size: int = 0
     out_num: int = 0
-    """How many sessions the last scheduler call took."""
 
 
 class ScheduleContext(NamedTuple):
-    """The fields of a context at one moment, under torch_npu's names. The other side's are all 0."""
+    """The fields of a schedule context at one moment, under torch_npu's names.
+
+    Attributes:
+        session_num: The number of attention workers (A).
+        micro_batch_num: The number of micro-batches in flight (M).
+        micro_batch_size: The number of tokens in a micro-batch (B).
+        selected_expert_num: The number of experts that a token goes to, routed and shared (S).
+        expert_num: The number of experts.
+        attn_to_ffn_token_size: The bytes reserved for a token in an FFN worker's window.
+        ffn_to_attn_token_size: The bytes reserved for a result in an attention worker's window.
+        schedule_mode: 0 on an FFN worker, 1 on an attention worker.
+        run_flag: 1 until the schedule is stopped, and then 0.
+        attention: The attention side's fields, which are all 0 on an FFN worker.
+        ffn: The FFN side's fields, which are all 0 on an attention worker.
+    """
 
     session_num: int
     micro_batch_num: int
@@ -135,7 +179,29 @@ def window_size(
     attn_to_ffn_token_size: int,
     ffn_to_attn_token_size: int,
 ) -> int:
-    """Return the bytes of a window that holds every token, from the first eight arguments of a holder."""
+    """Compute the size of a window that holds every token, from the first eight arguments of a holder.
+
+    Args:
+        schedule_mode: 0 on an FFN worker, 1 on an attention worker.
+        session_num: The number of attention workers (A).
+        micro_batch_num: The number of micro-batches in flight (M).
+        micro_batch_size: The number of tokens in a micro-batch (B).
+        selected_expert_num: The number of experts that a token goes to, routed and shared (S).
+        expert_num: The number of experts. It is checked, and does not affect the size.
+        attn_to_ffn_token_size: The bytes reserved for a token in an FFN worker's window.
+        ffn_to_attn_token_size: The bytes reserved for a result in an attention worker's window.
+
+    Returns:
+        The size in bytes of the window on the side that `schedule_mode` names.
+
+    Raises:
+        ValueError: `schedule_mode` is not 0 or 1, a count is below 1, or a token size is negative.
+
+    Example:
+        >>> shape = dict(session_num=2, micro_batch_num=2, micro_batch_size=4, selected_expert_num=3, expert_num=5)
+        >>> npurt.afd.window_size(0, **shape, attn_to_ffn_token_size=2048, ffn_to_attn_token_size=2048)
+        98816
+    """
     as_int("expert_num", expert_num, 1)
     dimensions = Dimensions(
         as_int("session_num", session_num, 1),

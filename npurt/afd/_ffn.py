@@ -19,17 +19,30 @@ _ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
 
 
 class TokenBatch(NamedTuple):
-    """What `ffn_worker_batching` returns. Only the first `actual_token_num` rows of `y` are defined."""
+    """The tokens that `ffn_worker_batching` has sorted by expert, with where each came from.
+
+    `y` and the five vectors have a row for every slot of one micro-batch of every session. Only the first
+    `actual_token_num` rows are valid.
+
+    Attributes:
+        y: The tokens, with `hidden_size` elements in a row.
+        group_list: int64 `[expert_num, 2]`: the local id and token count of each expert that has tokens, in ascending
+            order, and then rows of zeros.
+        session_ids: The session that sent each row, as int32.
+        micro_batch_ids: The micro-batch of each row, as int32.
+        token_ids: Each row's token within its micro-batch, as int32.
+        expert_offsets: Each row's slot among the experts of its token, as int32.
+        dynamic_scale: For int8 tokens, the float32 to multiply each row by. Otherwise zeros.
+        actual_token_num: The number of valid rows, as an int64 array of one element.
+    """
 
     y: Array
     group_list: Array
-    """A row of local id and token count for each expert that has tokens, ascending; then zeros."""
     session_ids: Array
     micro_batch_ids: Array
     token_ids: Array
     expert_offsets: Array
     dynamic_scale: Array
-    """For int8 tokens: what to multiply each row by."""
     actual_token_num: Array
 
 
@@ -43,10 +56,28 @@ def ffn_worker_batching(
     layer_num: int = 0,
     stream: Stream | None = None,
 ) -> TokenBatch:
-    """Queue sorting the tokens that the scheduler took by expert. `expert_num` counts this rank's own.
+    """Gather the tokens that the scheduler took from the window, sorted by expert.
 
-    With `need_schedule`, it does the lock-step scheduler's wait itself. Stopped, it reports no tokens.
-    `token_dtype` is 0 for float16, 1 for bfloat16 and 2 for int8. `layer_num` is only checked.
+    The call returns once it is queued. An expert id that is out of range is found when the operator runs, and is
+    raised by a later wait.
+
+    Args:
+        holder: This FFN worker's holder.
+        expert_num: The number of experts on this rank.
+        hidden_size: The number of elements in a token.
+        token_dtype: The tokens' dtype: 0 for float16, 1 for bfloat16, 2 for int8.
+        need_schedule: 1 makes the operator first wait for all sessions, as `ffn_worker_scheduler_` does in lock-step.
+        layer_num: It must be from 0 to `expert_num`, has no effect, and is accepted for compatibility with torch_npu.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        The tokens and their origins, allocated on `stream`. If the schedule was stopped, there are no tokens.
+
+    Raises:
+        ValueError: A number does not fit the context, the holder is not an FFN worker's, or its window is too small.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses the context, and nothing orders the two.
+        CommError: The communicator has already failed. A failure of this operation comes from a later wait.
     """
     operands = Operands("ffn_worker_batching", holder, FFN)
     name, call = operands.name, operands.call
@@ -109,9 +140,30 @@ def ffn_to_attention(
     attn_rank_table: Array | None = None,
     stream: Stream | None = None,
 ) -> None:
-    """Queue writing each result in `x` back to where its token came from, as batching's outputs say.
+    """Write each expert's result into the window of the attention worker that sent its token.
 
-    Session a is rank `attn_rank_table[a]`, or rank a without a table. The work never waits.
+    The call returns once it is queued, and the operator waits for no peer. The ids are those of the `TokenBatch`, with
+    one for each row of `x`. They are checked when the operator runs, so a bad one is raised by a later wait.
+
+    Args:
+        holder: This FFN worker's holder.
+        window: The window whose `array` the holder was created on.
+        x: The results, float16 or bfloat16 `[rows, hidden_size]`.
+        session_ids: The session that sent each row, as int32.
+        micro_batch_ids: The micro-batch of each row, as int32.
+        token_ids: Each row's token within its micro-batch, as int32.
+        expert_offsets: Each row's slot among the experts of its token, as int32.
+        actual_token_num: How many of the first rows to send, as an integer or an int64 array of one element.
+        attn_rank_table: The rank of each session, int32 `[session_num]`. By default session a is rank a.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Raises:
+        TypeError: An array has the wrong dtype.
+        ValueError: A shape or number does not fit the context, the holder is not an FFN worker's on `window`, or a
+            window is too small.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+        CommError: The communicator has already failed. A failure of this operation comes from a later wait.
     """
     operands = Operands("ffn_to_attention", holder, FFN)
     name, call = operands.name, operands.call

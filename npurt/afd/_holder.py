@@ -48,11 +48,28 @@ def _integer(name: str, value: Any, allowed: range) -> int:
 
 
 class ScheduleContextHolder(NotPicklable):
-    """Owns a schedule context. The constructor only stores its arguments; `init` does the rest.
+    """The owner of a schedule context: 1024 bytes on the device, from which the AFD operators learn the layout.
 
-    `schedule_mode` is 0 for an FFN worker and 1 for an attention worker, and only that side's window counts.
-    A window is an `Array`, which the holder keeps alive and whose size may be left out, or a borrowed address.
-    The context goes on the window's device; `device` says which that is for memory that npurt did not allocate.
+    The constructor only stores its arguments, and `init` does the rest; `create_schedule_context_holder` does both.
+    Only the window of the side that `schedule_mode` names is used.
+
+    Args:
+        schedule_mode: 0 on an FFN worker, 1 on an attention worker.
+        session_num: The number of attention workers (A).
+        micro_batch_num: The number of micro-batches in flight (M).
+        micro_batch_size: The number of tokens in a micro-batch (B).
+        selected_expert_num: The number of experts that a token goes to, routed and shared (S).
+        expert_num: The number of experts. It is stored in the context, and affects no size.
+        attn_to_ffn_token_size: The bytes reserved for a token in an FFN worker's window, a multiple of 512.
+        ffn_to_attn_token_size: The bytes reserved for a result in an attention worker's window, a multiple of 512.
+        ffn_window: The window in mode 0: an `Array`, which the holder keeps alive, or a borrowed device address.
+        ffn_window_size: Its size in bytes. For an `Array`, the default is all of it.
+        attention_window: The window in mode 1, in the same forms.
+        attention_window_size: Its size in bytes. For an `Array`, the default is all of it.
+        device: The window's device, if npurt did not allocate the window. The context goes on the same device.
+
+    Raises:
+        TypeError: An argument is not an integer that fits its field. The error is also a `RuntimeError`.
     """
 
     __slots__ = ("__weakref__", "_context", "_device", "_parameters", "_window", "_window_size")
@@ -94,7 +111,16 @@ class ScheduleContextHolder(NotPicklable):
         return f"<npurt.afd.ScheduleContextHolder of mode {self._parameters.schedule_mode}, {where}>"
 
     def init(self) -> None:
-        """Check the arguments, reset the window's flags and write the context. A second call does nothing."""
+        """Check the arguments, reset the window's flags and write the context. A second call does nothing.
+
+        The writes are done on return, and wait for no stream. They would erase a peer's early flags, so the ranks need
+        a barrier between this call and the first send.
+
+        Raises:
+            RuntimeError: An argument breaks one of torch_npu's rules, which the message names. As in torch_npu, a
+                window that is too small for its tokens is accepted here; the data operators refuse it.
+            RaceError: Queued work uses the window's flags, and the program has not waited for it.
+        """
         if self._context is not None:
             return
         self._check()
@@ -164,29 +190,51 @@ class ScheduleContextHolder(NotPicklable):
         return self._window, start
 
     def get_schedule_context_tensor(self) -> Array:
-        """Return the live context: 1024 int8 on the device, never a copy."""
+        """Get the context itself, to pass to a scheduler.
+
+        Returns:
+            The live context, an int8 array of 1024 elements. It is never a copy.
+
+        Raises:
+            RuntimeError: `init` has not been called.
+        """
         if self._context is None:
             raise RuntimeError("the schedule context is not inited; call init() first")
         return self._context
 
     def get_schedule_context_fields(self) -> ScheduleContext:
-        """Read the context as it is now. It waits for no stream, so synchronize first to see a scheduler's work."""
+        """Read the context as it is now. The call waits for no stream, so synchronize first to see a scheduler's work.
+
+        Returns:
+            A copy of the fields.
+
+        Raises:
+            RuntimeError: `init` has not been called.
+        """
         return unpack(read_now(self.get_schedule_context_tensor()._live_span()).tobytes())
 
     def get_schedule_context_info(self) -> str:
-        """Read the context as `get_schedule_context_fields` does, and describe it as torch_npu does."""
+        """Describe the context as it is now. The call waits for no stream.
+
+        Returns:
+            The line of text that torch_npu gives. Before `init`, that is an error message, as it is in torch_npu.
+        """
         if self._context is None:
             return "Error: schedule context is not inited!"
         return format_info(self.get_schedule_context_fields())
 
     def stop_schedule(self) -> None:
-        """Clear the run flag for good, which ends every wait on this context. It queues behind nothing."""
+        """Clear the context's run flag for good, which ends every operator's wait on it and on its copies.
+
+        The write is done on return and goes through no stream, so it reaches a scheduler that is already waiting.
+        Before `init`, the call does nothing.
+        """
         if self._context is not None:
             write_now(self._context._live_span().part(RUN_FLAG, (4,)), np.zeros(4, np.int8))
 
     @property
     def is_stopped(self) -> bool:
-        """Whether `stop_schedule` was called: what tells a stopped operator from one that got no token."""
+        """Whether `stop_schedule` has cleared the run flag, which tells a stopped operator from one with no tokens."""
         return self._context is not None and not self.get_schedule_context_fields().run_flag
 
 
@@ -227,9 +275,39 @@ def create_schedule_context_holder(
     *,
     device: Device | int = 0,
 ) -> ScheduleContextHolder:
-    """Make a `ScheduleContextHolder` and `init` it.
+    """Make a `ScheduleContextHolder`, and initialize its context and window.
 
-    That resets the window's flags, so all ranks need a barrier between this and the first send.
+    The writes are done on return, and wait for no stream. They reset the window's flags, so the ranks need a barrier
+    between this call and the first send.
+
+    Args:
+        schedule_mode: 0 on an FFN worker, 1 on an attention worker.
+        session_num: The number of attention workers (A).
+        micro_batch_num: The number of micro-batches in flight (M).
+        micro_batch_size: The number of tokens in a micro-batch (B).
+        selected_expert_num: The number of experts that a token goes to, routed and shared (S).
+        expert_num: The number of experts. It is stored in the context, and affects no size.
+        attn_to_ffn_token_size: The bytes reserved for a token in an FFN worker's window, a multiple of 512.
+        ffn_to_attn_token_size: The bytes reserved for a result in an attention worker's window, a multiple of 512.
+        ffn_window: The window in mode 0: an `Array`, which the holder keeps alive, or a borrowed device address.
+        ffn_window_size: Its size in bytes. For an `Array`, the default is all of it.
+        attention_window: The window in mode 1, in the same forms.
+        attention_window_size: Its size in bytes. For an `Array`, the default is all of it.
+        device: The window's device, if npurt did not allocate the window. The context goes on the same device.
+
+    Returns:
+        The holder, on which `init` has been called.
+
+    Raises:
+        RuntimeError: An argument breaks one of torch_npu's rules, which the message names.
+        RaceError: Queued work uses the window's flags, and the program has not waited for it.
+
+    Example:
+        >>> shape = (2, 2, 4, 3, 5, 2048, 2048)
+        >>> window = npurt.Device(0).empty(npurt.afd.window_size(0, *shape), "int8")
+        >>> holder = npurt.afd.create_schedule_context_holder(0, *shape, ffn_window=window)
+        >>> holder.get_schedule_context_fields().ffn.token_info_buf_size
+        224
     """
     holder = ScheduleContextHolder(**locals())
     holder.init()

@@ -70,10 +70,28 @@ def _checked_group_size(call: OperatorCall, sync_group_size: int, execute_mode: 
 def ffn_worker_scheduler_(
     ctx: Array, *, sync_group_size: int = 1, execute_mode: int = 0, stream: Stream | None = None
 ) -> Array:
-    """Queue a wait for tokens, and list the sessions that sent them in the context. Returns `ctx`.
+    """Wait on a stream for tokens, and list the sessions that sent them in the context.
 
-    With `sync_group_size` equal to `session_num` it waits for all sessions, one micro-batch after another.
-    With a smaller one it takes every group of that many sessions that is ready. Stopped, it takes none.
+    The call returns once it is queued. If `sync_group_size` equals `session_num`, the operator works in lock-step: it
+    waits for all sessions, one micro-batch after another. Otherwise it waits for any group, and takes one micro-batch
+    from each group that is ready. It clears the flags that it takes, and takes none if the schedule is stopped.
+
+    A timeout or a failed peer ends the wait with a `CommError`, which a later wait on the stream raises.
+
+    Args:
+        ctx: An FFN worker's context, from `get_schedule_context_tensor`. It is updated in place.
+        sync_group_size: How many consecutive sessions must be ready together. It must divide `session_num`.
+        execute_mode: It must be 0, and is accepted for compatibility with torch_npu.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `ctx`.
+
+    Raises:
+        ValueError: `ctx` is not an FFN worker's context, or an option is invalid.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses the context, and nothing orders the two.
+        ClosedError: The context or its window was freed.
     """
     call = OperatorCall("ffn_worker_scheduler_", ctx, FFN)
     group_size = _checked_group_size(call, sync_group_size, execute_mode)
@@ -91,7 +109,24 @@ def ffn_worker_scheduler_(
 
 
 def attention_worker_scheduler_(ctx: Array, *, stream: Stream | None = None) -> Array:
-    """Queue a wait for all results of the next micro-batch, and move the context on to it. Returns `ctx`."""
+    """Wait on a stream for all results of the next micro-batch, and make it the context's current one.
+
+    The call returns once it is queued. The operator clears the micro-batch's flags, or changes nothing if the schedule
+    is stopped. A timeout or a failed peer ends its wait with a `CommError`, which a later wait on the stream raises.
+
+    Args:
+        ctx: An attention worker's context, from `get_schedule_context_tensor`. It is updated in place.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `ctx`.
+
+    Raises:
+        ValueError: `ctx` is not an attention worker's context.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream uses the context, and nothing orders the two.
+        ClosedError: The context or its window was freed.
+    """
     call = OperatorCall("attention_worker_scheduler_", ctx, ATTENTION)
     writes = [call.field(MICRO_BATCH_ID)]
     call.queue(resolve_stream(call.name, stream, writes), [], writes, take_results)
@@ -101,14 +136,48 @@ def attention_worker_scheduler_(ctx: Array, *, stream: Stream | None = None) -> 
 def ffn_worker_scheduler(
     ctx: Array, *, sync_group_size: int = 1, execute_mode: int = 0, stream: Stream | None = None
 ) -> Array:
-    """Run `ffn_worker_scheduler_` on a copy of the context, and return the copy. Flags are consumed all the same."""
+    """Run `ffn_worker_scheduler_` on a copy of the context. The call returns once it is queued.
+
+    The copy points to the same window and id buffers, so the flags are cleared and the ids written all the same.
+
+    Args:
+        ctx: An FFN worker's context, which is left unchanged.
+        sync_group_size: How many consecutive sessions must be ready together. It must divide `session_num`.
+        execute_mode: It must be 0, and is accepted for compatibility with torch_npu.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        The copy, allocated on `stream`. Stopping the original stops it too.
+
+    Raises:
+        ValueError: `ctx` is not an FFN worker's context, or an option is invalid.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream writes the context or uses its id buffers, and nothing orders the two.
+        ClosedError: The context or its window was freed.
+    """
     call = OperatorCall("ffn_worker_scheduler", ctx, FFN)
     group_size = _checked_group_size(call, sync_group_size, execute_mode)
     return ffn_worker_scheduler_(_copy(call, ctx, stream), sync_group_size=group_size, stream=stream)
 
 
 def attention_worker_scheduler(ctx: Array, *, stream: Stream | None = None) -> Array:
-    """Run `attention_worker_scheduler_` on a copy of the context, and return the copy."""
+    """Run `attention_worker_scheduler_` on a copy of the context. The call returns once it is queued.
+
+    The copy points to the same window, so the flags are cleared all the same.
+
+    Args:
+        ctx: An attention worker's context, which is left unchanged.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        The copy, allocated on `stream`. Stopping the original stops it too.
+
+    Raises:
+        ValueError: `ctx` is not an attention worker's context.
+        UnsupportedError: The driver has no windows.
+        RaceError: Another stream writes the context, and nothing orders the two.
+        ClosedError: The context or its window was freed.
+    """
     call = OperatorCall("attention_worker_scheduler", ctx, ATTENTION)
     return attention_worker_scheduler_(_copy(call, ctx, stream), stream=stream)
 

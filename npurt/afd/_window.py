@@ -57,9 +57,19 @@ class _WindowHandle(Resource):
 
 
 class Window(NotPicklable):
-    """This rank's `nbytes` of a window. Every rank must make it, and that blocks; sizes may differ.
+    """Device memory that the other ranks of a communicator write into, through the AFD operators.
 
-    Peers write into `array` through the AFD operators. Its contents start out arbitrary.
+    Every rank must make one, and that blocks until all have. The contents start out arbitrary. A `with` block closes
+    the window.
+
+    Args:
+        comm: The communicator. Keep it open while operators use the window.
+        nbytes: The size of this rank's memory, usually from `window_size`. It may differ between ranks.
+
+    Raises:
+        ValueError: `nbytes` is below 1.
+        UnsupportedError: The driver or its transport has no windows.
+        CommError: The communicator has failed, or fails before all ranks have made the window.
     """
 
     __slots__ = ("__weakref__", "_array")
@@ -93,13 +103,17 @@ class Window(NotPicklable):
 
     @property
     def array(self) -> Array:
-        """The local memory, as int8."""
+        """This rank's memory, as an int8 array. Create the holder on the whole of it."""
         return self._array
 
     @property
     def nbytes(self) -> int:
+        """The size of this rank's memory in bytes."""
         return self._array.nbytes
 
     def close(self) -> None:
-        """Free `array`. It waits for no peer, and a write that comes late harms nothing."""
+        """Free `array`, once the queued work that uses it is done. Closing twice is harmless.
+
+        The call does not block and is not a collective. A peer's write that arrives later harms nothing.
+        """
         self._array.free()

@@ -124,7 +124,19 @@ class _Collected:
 
 
 class Batch(NotPicklable):
-    """Collects sends and receives, made by `Communicator.batch`. They are queued when the block ends."""
+    """A group of sends and receives that do not wait for each other, made by `Communicator.batch`.
+
+    The transfers are queued as one operation when the `with` block ends, and are discarded if it raises. Work queued
+    inside the block therefore runs before them: a write to a sent array changes what is sent, and a read of an array
+    already passed to `recv` is refused with `ValueError`.
+
+    A rank may be its own peer, if each such send has a receive of the same element count and dtype.
+
+    Raises:
+        ValueError: At the end of the block, a receive overlaps another transfer, or the rank's transfers to itself do
+            not match.
+        RaceError: At the end of the block, another stream uses one of the arrays, and nothing orders the two.
+    """
 
     __slots__ = ("_collected", "_state", "_stream")
 
@@ -146,9 +158,32 @@ class Batch(NotPicklable):
             queue(self._state, "batch", collected.items, self._stream)
 
     def send(self, x: Array, peer: int) -> None:
+        """Add a send to the batch. Nothing is queued until the block ends.
+
+        Args:
+            x: The array to send.
+            peer: The rank that receives it, into an array of the same element count and dtype.
+
+        Raises:
+            ValueError: There is no rank `peer`.
+            ClosedError: The call is outside the batch's `with` block, or `x` was freed.
+        """
         self._add(make_item(self._state, "send", True, x, peer))
 
     def recv(self, x: Array, peer: int) -> Array:
+        """Add a receive to the batch. Nothing is queued until the block ends.
+
+        Args:
+            x: The array to overwrite, of the element count and dtype that the peer sends.
+            peer: The rank that sends.
+
+        Returns:
+            `x`, which work may read only after the block.
+
+        Raises:
+            ValueError: There is no rank `peer`.
+            ClosedError: The call is outside the batch's `with` block, or `x` was freed.
+        """
         self._add(make_item(self._state, "recv", False, x, peer))
         return x
 
@@ -159,7 +194,21 @@ class Batch(NotPicklable):
 
 
 class Work(NotPicklable):
-    """Transfers that run on their communicator's own stream. Dropping it does not cancel them."""
+    """A handle to the transfers of `isend`, `irecv` or `batch_isend_irecv`.
+
+    They run on their communicator's own stream, so other streams must `wait` before they use the arrays. Dropping the
+    handle does not cancel them.
+
+    Example:
+        >>> def exchange(comm):
+        ...     x, y, peer = comm.device.full(1, comm.rank), comm.device.empty(1), 1 - comm.rank
+        ...     work = comm.batch_isend_irecv(sends=[(x, peer)], recvs=[(y, peer)])
+        ...     local = ops.multiply(x, 10)  # this overlaps with the transfers
+        ...     work.wait()
+        ...     return ops.add(local, y).numpy().tolist()
+        >>> npurt.spawn(exchange, 2, mode="thread")
+        [[1.0], [10.0]]
+    """
 
     __slots__ = ("__weakref__", "_later_failures", "_recorded")
 
@@ -171,18 +220,41 @@ class Work(NotPicklable):
         return f"<npurt.Work on {self._recorded.timestamp.stream}>"
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Hold back later work on `stream`, or on the default one, until this is done. Does not block."""
+        """Make the work queued on a stream from now on wait for the transfers. The host does not block.
+
+        Args:
+            stream: The stream that waits. By default, the device's default stream.
+
+        Raises:
+            ValueError: `stream` is of another device.
+            ClosedError: `stream` is closed.
+        """
         stream_wait(resolve_stream("Work.wait", stream, (), self._recorded.timestamp.stream.device), self._recorded)
 
     def query(self) -> bool:
-        """Return whether it is done. `True` counts as a wait, and raises as one does."""
+        """Test whether the transfers are done, without blocking.
+
+        Returns:
+            Whether they are. `True` orders the program's later calls after them, as `synchronize` does.
+
+        Raises:
+            NpurtError: The transfers failed, or were skipped behind an earlier failure. Every call raises it again.
+        """
         is_done = host_query(*self._recorded)
         if is_done:
             self._check()
         return is_done
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Block until it is done, and raise any failure."""
+        """Block until the transfers are done.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The timeout passed. The transfers go on, and the wait can be repeated.
+            NpurtError: The transfers failed, or were skipped behind an earlier failure. Every call raises it again.
+        """
         host_wait("Work.synchronize", *self._recorded, as_timeout(timeout))
         self._check()
 

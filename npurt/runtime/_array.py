@@ -18,17 +18,29 @@ if TYPE_CHECKING:
 
 
 class Array(Buffer):
-    """A contiguous array in device memory, made by a `Device`. The host cannot touch it directly."""
+    """A contiguous array in device memory, made by `Device.empty`, `Device.asarray` and the like.
+
+    The host cannot read or write it directly, and it has no operators: use `numpy`, `copy_from`, `npurt.ops` or a
+    kernel. `x[i]` and `x[a:b]` are views along the first axis. Dropping an array never blocks, and queued work keeps
+    its memory for as long as it needs it.
+
+    Example:
+        >>> x = npurt.Device(0).zeros((3, 2), "int32")
+        >>> last_rows = ops.fill(x[1:], 5)
+        >>> x.numpy().tolist()
+        [[0, 0], [5, 5], [5, 5]]
+    """
 
     __slots__ = ()
 
     @property
     def device(self) -> Device:
+        """The device that holds the memory."""
         assert self._span.device is not None
         return cast("Device", self._span.device.public_device)
 
     def __getitem__(self, index: SupportsIndex | slice) -> Self:
-        """Return a view of one row, or of a run of rows."""
+        """Return a view of one row, or of consecutive rows."""
         return self._rows(index)
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
@@ -52,15 +64,58 @@ class Array(Buffer):
             raise AttributeError(f"an npurt.Array has no attribute {name!r}{hint}")
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
-        """Copy values of the same shape and dtype into this array, in stream order.
+        """Copy values into this array, in stream order.
 
-        From an `Array` or a `PinnedArray` it returns once queued. From other host data it waits for the copy.
+        From an `Array` or a `PinnedArray`, the call returns once the copy is queued. From other host data it blocks
+        until the stream has done the copy, so the source may be changed as soon as it returns.
+
+        Args:
+            src: An array of this device, a pinned array or other host data, of the same shape and dtype. Python
+                numbers and lists are converted to this array's dtype.
+            stream: The stream to run on. By default, the device's default stream.
+
+        Returns:
+            This array.
+
+        Raises:
+            TypeError: The dtypes differ.
+            ValueError: The shapes or devices differ, the arrays partly overlap, or the dtype cannot hold a value.
+            RaceError: Another stream uses one of the arrays, and nothing orders the two.
+            NpurtError: The call blocked, and earlier work on the stream had failed.
+
+        Example:
+            >>> x = npurt.Device(0).empty(3, "int32")
+            >>> x.copy_from([1, 2, 3]).numpy().tolist()
+            [1, 2, 3]
         """
         copy_into(self._live_span(), src, stream)
         return self
 
     def numpy(self, *, out: np.ndarray[Any, Any] | None = None, stream: Stream | None = None) -> np.ndarray[Any, Any]:
-        """Return a copy on the host. It takes its turn on `stream`, and waits for it."""
+        """Copy the array to the host.
+
+        The copy runs after the work already queued on `stream`, and the call blocks until it is done. It waits for no
+        other stream, so pass the one that wrote the array.
+
+        Args:
+            out: A writable NumPy array of the same shape and dtype to copy into. By default a new one is made.
+            stream: The stream to run on. By default, the device's default stream.
+
+        Returns:
+            `out`, or the new NumPy array.
+
+        Raises:
+            TypeError: `out` is not a NumPy array of the same dtype.
+            ValueError: `out` is read-only or has another shape, or `stream` is of another device.
+            RaceError: Another stream writes the array, and nothing orders the two.
+            NpurtError: Earlier work on the stream failed; a `KernelError`, for instance.
+
+        Example:
+            >>> device = npurt.Device(0)
+            >>> stream = device.create_stream()
+            >>> device.full(2, 4.0, stream=stream).numpy(stream=stream).tolist()
+            [4.0, 4.0]
+        """
         return download(self._live_span(), out, stream)
 
 

@@ -42,32 +42,57 @@ class Buffer(NotPicklable):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each dimension."""
         return self._span.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the elements."""
         return self._span.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._span.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._span.size
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes in all elements together."""
         return self._span.nbytes
 
     def data_ptr(self) -> int:
-        """Return the address of the first element. npurt does not see work that uses it."""
+        """Get the array's address, to pass to native code. The call does not block.
+
+        npurt cannot see work that uses the address, so keep the array alive until that work is done.
+
+        Returns:
+            The address of the first element.
+
+        Raises:
+            ClosedError: The array was freed.
+        """
         span = self._live_span()
         span.note_export()
         return span.address
 
     def reshape(self, *shape: ShapeLike) -> Self:
-        """Return a view with another shape, in which one dimension may be -1."""
+        """View the same elements with another shape. Nothing is copied or queued.
+
+        Args:
+            *shape: The dimensions, one by one or as a tuple. One may be -1, to have it inferred.
+
+        Returns:
+            A view that shares this array's memory.
+
+        Raises:
+            ValueError: The shape has a different number of elements.
+            ClosedError: The array was freed.
+        """
         span = self._live_span()
         given: Any = shape[0] if len(shape) == 1 else shape
         wanted = dimensions = as_dimensions(given)
@@ -79,7 +104,19 @@ class Buffer(NotPicklable):
         return wrap(type(self), span.part(0, dimensions))
 
     def view(self, dtype: DTypeLike) -> Self:
-        """Return a view of the same bytes as another dtype. The last dimension changes to fit."""
+        """View the same bytes as another dtype. Nothing is copied or queued.
+
+        Args:
+            dtype: The new dtype. If its elements have another size, the last dimension changes to fit.
+
+        Returns:
+            A view that shares this array's memory.
+
+        Raises:
+            TypeError: The dtype is not supported.
+            ValueError: The last dimension is not a whole number of new elements, or the array is misaligned for them.
+            ClosedError: The array was freed.
+        """
         span, dtype = self._live_span(), as_dtype(dtype)
         shape = span.shape
         if dtype.itemsize != span.dtype.itemsize:
@@ -96,9 +133,13 @@ class Buffer(NotPicklable):
         return wrap(type(self), ArraySpan(span.owner, span.address, shape, dtype))
 
     def free(self) -> None:
-        """Give the memory back now, for this array and all its views. Freeing twice is harmless.
+        """Give the memory back to its allocator, without waiting for the last reference to go.
 
-        It never blocks. Queued work, and any NumPy or DLPack view, keeps the memory until done with it.
+        The call never blocks: queued work, and any NumPy or DLPack view, keeps the memory until it is done with it.
+        Using this array or one of its views afterwards raises `ClosedError`. Freeing twice is harmless.
+
+        Raises:
+            ValueError: The array is a view of only part of its allocation.
         """
         span = self._span
         if span.runtime.ended is not None or not span.allocation.is_live:

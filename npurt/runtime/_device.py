@@ -32,17 +32,49 @@ from npurt.runtime._stream import Stream, new_stream, resolve_stream
 
 
 def device_count() -> int:
-    """Return how many devices the driver shows."""
+    """Count the devices that this process can use. The first call into npurt loads the driver.
+
+    Returns:
+        The number of devices, after `ASCEND_RT_VISIBLE_DEVICES` is applied.
+
+    Raises:
+        DriverError: The driver cannot be loaded.
+        ConfigError: A setting has a bad value.
+    """
     return current_runtime().driver.device_count()
 
 
 def driver_name() -> str:
-    """Return the name of the driver in use, loading it if this is the first call."""
+    """Name the driver in use, which `NPURT_DRIVER` selects. The first call into npurt loads it.
+
+    Returns:
+        A name such as "cpu" or "acl".
+
+    Raises:
+        DriverError: The driver cannot be loaded.
+        ConfigError: A setting has a bad value.
+    """
     return current_runtime().driver.settings.driver
 
 
 class Device:
-    """One accelerator. There is no current device: arrays and streams each know their own."""
+    """One accelerator, which makes arrays and streams.
+
+    There is no current device: each array and stream knows its own. An index always gives the same object, which any
+    thread may use. A device is pickled as its index.
+
+    Args:
+        index: The device's number, from 0 to `device_count() - 1`.
+
+    Raises:
+        ValueError: There is no such device.
+        DriverError: The driver cannot be loaded.
+
+    Example:
+        >>> device = npurt.Device(0)
+        >>> device.full(2, 1.5).device is npurt.Device(0)
+        True
+    """
 
     __slots__ = ("__weakref__", "_default_stream", "_state")
     _state: DeviceState
@@ -65,26 +97,48 @@ class Device:
 
     @property
     def index(self) -> int:
+        """The device's number among those that this process can use."""
         return self._state.index
 
     @property
     def name(self) -> str:
+        """The driver's name for the hardware."""
         return self._state.info.name
 
     @property
     def default_stream(self) -> Stream:
-        """The stream for work that names none. It orders no other stream."""
+        """The stream for work that names none. Unlike CUDA's legacy default stream, it orders no other stream."""
         with self._enter().runtime.lock:
             if self._default_stream is None:
                 self._default_stream = new_stream(self._state.default_stream(), is_default=True)
             return self._default_stream
 
     def create_stream(self, name: str | None = None) -> Stream:
-        """Make a stream. Messages and traces show its name."""
+        """Make a stream on this device. The call waits for no work.
+
+        Args:
+            name: What messages and traces call the stream. By default it is numbered, as in "stream1".
+
+        Returns:
+            The new stream. Close it, or drop it to have it released once its work is done.
+
+        Example:
+            >>> with npurt.Device(0).create_stream("upload") as stream:
+            ...     stream.name
+            'upload'
+        """
         return new_stream(self._enter().create_stream(as_name(name)))
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Block until all streams are done, communicators' too, and raise the first failure in them."""
+        """Block until the work queued so far on every stream of this device is done, including communicators' streams.
+
+        Args:
+            timeout: The most seconds to wait for all streams together. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The timeout passed. The work goes on, and the wait can be repeated.
+            NpurtError: Some of the work failed; a `KernelError`, for instance. Each call raises one failure.
+        """
         state, timeout = self._enter(), as_timeout(timeout)
         started = time.monotonic()
         timestamps = [stream_state.now() for stream_state in state.streams]
@@ -95,32 +149,103 @@ class Device:
         state.forget_closed_streams()
 
     def mem_info(self) -> tuple[int, int]:
-        """Return the driver's free and total bytes. Cached memory does not count as free."""
+        """Ask the driver how much memory the device has. The call waits for no work.
+
+        Returns:
+            The free bytes and the total bytes. Memory in the allocator's cache does not count as free.
+        """
         return self._enter().runtime.driver.mem_info(self.index)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike = "float32", *, stream: Stream | None = None) -> Array:
         """Allocate an array with arbitrary contents.
 
-        Without `stream`, any stream may use it at once. With one, it counts as written on that stream,
-        which lets the allocator reuse memory sooner: another stream must wait for that one first.
+        The call blocks only if memory has run out, when it waits for work that still uses freed blocks.
+
+        Args:
+            shape: An integer, or a tuple of them.
+            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            stream: Makes the allocation stream-ordered, like `cudaMallocAsync`, so that memory is reused sooner.
+                Another stream must then wait for this one before it uses the array. By default any stream may use
+                the array at once.
+
+        Returns:
+            The new array.
+
+        Raises:
+            TypeError: The dtype is not supported.
+            ValueError: A dimension is negative, or `stream` is of another device.
+            OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
+
+        Example:
+            >>> x = npurt.Device(0).empty((2, 3), "int16")
+            >>> x.shape, x.nbytes
+            ((2, 3), 12)
         """
         stream_state = None if stream is None else resolve_stream("an allocation", stream, (), self._state)
         return wrap(Array, allocate_device(self._state, as_shape(shape), as_dtype(dtype), stream_state))
 
     def empty_like(self, other: Any, *, stream: Stream | None = None) -> Array:
-        """Allocate, as `empty` does, with the shape and dtype of a device, pinned or NumPy array."""
+        """Allocate an array with the shape and dtype of another, and arbitrary contents. It blocks as `empty` does.
+
+        Args:
+            other: A device, pinned or NumPy array. Its contents are not read.
+            stream: Makes the allocation stream-ordered, as in `empty`.
+
+        Returns:
+            The new array, on this device.
+
+        Raises:
+            TypeError: `other` is not an array, or its dtype is not supported.
+            OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
+        """
         if not (hasattr(other, "shape") and hasattr(other, "dtype")):
             raise TypeError(f"empty_like needs an array, not {describe(other)}")
         return self.empty(other.shape, other.dtype, stream=stream)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32", *, stream: Stream | None = None) -> Array:
-        """Allocate an array of zeros, as `full` does."""
+        """Allocate an array of zeros. It blocks as `full` does.
+
+        Args:
+            shape: An integer, or a tuple of them.
+            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            stream: The stream that orders the allocation and the fill. By default the array is filled on return.
+
+        Returns:
+            The new array.
+
+        Raises:
+            TypeError: The dtype is not supported.
+            ValueError: A dimension is negative, or `stream` is of another device.
+            OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
+        """
         return self.full(shape, 0, dtype, stream=stream)
 
     def full(
         self, shape: ShapeLike, value: complex, dtype: DTypeLike = "float32", *, stream: Stream | None = None
     ) -> Array:
-        """Allocate an array filled with `value`: in `stream`'s order, or finished on return without one."""
+        """Allocate an array, and set every element to one value.
+
+        With `stream`, the call returns once the fill is queued. Without, it fills the array before it returns and
+        waits for no other work, so any stream may use the array at once.
+
+        Args:
+            shape: An integer, or a tuple of them.
+            value: The number to fill with. It may be rounded to a floating-point dtype, but is never truncated.
+            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            stream: The stream that orders the allocation and the fill.
+
+        Returns:
+            The new array.
+
+        Raises:
+            TypeError: The dtype is not supported, or `value` is not a number of its kind.
+            ValueError: The dtype cannot hold `value`, a dimension is negative, or `stream` is of another device.
+            OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
+
+        Example:
+            >>> npurt.Device(0).full(3, 7, "int32").numpy().tolist()
+            [7, 7, 7]
+        """
         scalar = as_scalar("value", value, as_dtype(dtype))
         array = self.empty(shape, scalar.dtype, stream=stream)
         if stream is None:
@@ -130,9 +255,26 @@ class Device:
         return array
 
     def asarray(self, host: Any, dtype: DTypeLike | None = None) -> Array:
-        """Upload anything that NumPy takes, or a DLPack producer, converted to `dtype` if that is given.
+        """Copy host data into a new array.
 
-        The array is finished on return, and the call waits for no other work.
+        The copy is done before the call returns and waits for no other work, so any stream may use the array at once.
+
+        Args:
+            host: Anything that `np.asarray` takes, a `PinnedArray`, or a DLPack tensor in host memory.
+            dtype: The dtype to convert to. By default it is NumPy's choice, so Python floats become float64.
+
+        Returns:
+            The new array, which never shares memory with `host`.
+
+        Raises:
+            TypeError: `host` is a device array or does not hold numbers, or the dtype is not supported.
+            ValueError: The conversion would truncate or wrap a value, or is from a complex dtype to a real one.
+            RaceError: `host` is a pinned array that queued work writes, and the program has not waited for it.
+            OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
+
+        Example:
+            >>> npurt.Device(0).asarray([[1, 2], [3, 4]], "float32").numpy().tolist()
+            [[1.0, 2.0], [3.0, 4.0]]
         """
         values = as_host_array(host) if dtype is None else convert(as_host_array(host), as_dtype(dtype))
         array = self.empty(values.shape, values.dtype)
@@ -140,43 +282,82 @@ class Device:
         return array
 
     def memory_stats(self) -> dict[str, int]:
-        """Return the allocator's statistics, under torch_npu's keys."""
+        """Read the statistics of this device's allocator. The call waits for no work.
+
+        Returns:
+            A new dictionary with torch_npu's keys, such as "allocated_bytes.all.current".
+        """
         return dict(sorted(self._allocator().stats().items()))
 
     def memory_summary(self) -> str:
-        """Return the statistics as a table, with the lines that hold the most memory."""
+        """Describe the device's memory for a person to read. The call waits for no work.
+
+        Returns:
+            A table of the statistics, with the source lines that hold the most memory.
+        """
         title = f"Memory of device {self.index} ({self.name})"
         return summarize_memory(title, self.memory_stats(), self.memory_snapshot())
 
     def memory_snapshot(self) -> list[dict[str, Any]]:
-        """Return every segment with its blocks and their allocating lines, in torch_npu's format."""
+        """List the allocator's segments. The call waits for no work.
+
+        Returns:
+            A dictionary for each segment in torch_npu's format, with its blocks and the lines that allocated them.
+        """
         return self._allocator().snapshot()
 
     def record_memory_history(self, max_entries: int = 100_000) -> None:
-        """Start keeping the allocator's latest events for `dump_memory_snapshot`, afresh. 0 stops it."""
+        """Start recording the allocator's events for `dump_memory_snapshot`, and discard any recorded earlier.
+
+        Args:
+            max_entries: How many of the latest events to keep. 0 stops the recording.
+
+        Raises:
+            ValueError: `max_entries` is negative, or above 2**40.
+        """
         self._allocator().history.restart(as_int("max_entries", max_entries, 0, 1 << 40))
 
     def dump_memory_snapshot(self, path: str | os.PathLike[str]) -> None:
-        """Write the snapshot and any history as a pickle that PyTorch's memory viewer opens."""
+        """Write the snapshot and any recorded history as a pickle that PyTorch's memory viewer opens.
+
+        The call waits for no queued work.
+
+        Args:
+            path: The file to write. An existing one is replaced.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         traces = [*([] for _ in range(self.index)), list(self._allocator().history.entries)]
         snapshot = {"segments": self.memory_snapshot(), "device_traces": traces}
         with open(os.fspath(path), "wb") as file:
             pickle.dump(snapshot, file, protocol=4)
 
     def empty_cache(self) -> None:
-        """Give cached memory back to the driver, waiting for any work that still uses it."""
+        """Give the allocator's cached memory back to the driver.
+
+        The call blocks for the streams that still use that memory, and for no others. It does not replace
+        `synchronize`, since it orders no later work and raises no queued failure.
+        """
         self._allocator().empty_cache()
 
     def reset_peak_memory_stats(self) -> None:
-        """Set every peak to its current value."""
+        """Set every peak in `memory_stats` to its current value."""
         self._allocator().reset_peaks()
 
     def reset_accumulated_memory_stats(self) -> None:
-        """Set every running total to 0."""
+        """Set every running total in `memory_stats` to 0."""
         self._allocator().reset_accumulated()
 
     def set_memory_fraction(self, fraction: float, /) -> None:
-        """Let the allocator reserve no more than this share of the device's memory. It frees nothing."""
+        """Limit how much memory the allocator may reserve from now on. Nothing that it already holds is freed.
+
+        Args:
+            fraction: The share of the device's total memory, from 0 to 1.
+
+        Raises:
+            ValueError: `fraction` is outside that range.
+        """
         if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
             raise TypeError(f"the memory fraction must be a number, not {describe(fraction)}")
         if not 0 <= float(fraction) <= 1:

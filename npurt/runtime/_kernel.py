@@ -29,10 +29,34 @@ def kernel(*, writes: str | Iterable[str] = ()) -> Callable[[Callable[..., objec
 def kernel(
     function: Callable[..., object] | None = None, /, *, writes: str | Iterable[str] = ()
 ) -> Kernel | Callable[[Callable[..., object]], Kernel]:
-    """Turn a function into a kernel: calling it, with `stream=` if wanted, queues it and returns.
+    """Turn a Python function into a kernel, which runs on a stream.
 
-    Array arguments arrive as NumPy views, valid while it runs, and read-only unless named in `writes`.
-    Other arguments pass through, NumPy arrays as copies. A kernel may not call npurt.
+    Calling the kernel queues it and returns `None` without blocking. The call takes the function's arguments and
+    `stream=`, which defaults to the default stream of its arrays' device. npurt arrays arrive as NumPy views that are
+    valid while the kernel runs, NumPy arrays as copies made at the call, and other arguments as they are.
+
+    The function's return value is dropped, and it may not call npurt. If it raises, a later wait raises `KernelError`.
+
+    Args:
+        function: The function, if the decorator is used without parentheses.
+        writes: The names of the parameters whose arrays the kernel writes. All other arrays are read-only.
+
+    Returns:
+        The kernel or, without `function`, a decorator that makes one.
+
+    Raises:
+        TypeError: `function` is not callable, or is a generator or coroutine function.
+        ValueError: `writes` names a parameter that the function lacks, or the function has one named `stream`.
+
+    Example:
+        >>> @npurt.kernel(writes=["y"])
+        ... def axpy(y, a, x):
+        ...     y += a * x
+        >>> device = npurt.Device(0)
+        >>> y = device.full(2, 1.0)
+        >>> axpy(y, 10, device.asarray([1, 2], "float32"))
+        >>> y.numpy().tolist()
+        [11.0, 21.0]
     """
     names = frozenset([writes] if isinstance(writes, str) else writes)
     if function is None:

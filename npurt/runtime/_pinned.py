@@ -18,21 +18,57 @@ from npurt.runtime._stream import Stream
 
 
 class PinnedArray(Buffer):
-    """A contiguous host array that devices copy to and from asynchronously.
+    """A contiguous array in pinned (page-locked) host memory, made by `empty_pinned` or `pin_memory`.
 
-    `p[...]`, `p[...] = v` and `np.asarray(p)` touch it at once, as in NumPy: wait for its copies first.
+    Devices copy to and from it asynchronously. `p[...]`, `p[...] = v` and `np.asarray(p)` access it at once, as in
+    NumPy, and wait for no stream. Wait for its copies first, or the race checker raises `RaceError`.
+
+    Example:
+        >>> device = npurt.Device(0)
+        >>> pinned = npurt.empty_pinned(2).copy_from(device.full(2, 3.0))
+        >>> device.synchronize()
+        >>> pinned[...].tolist()
+        [3.0, 3.0]
     """
 
     __slots__ = ()
 
     def slice(self, start: int | None, stop: int | None, /) -> Self:
-        """Return a pinned view of rows `start` to `stop`. `p[start:stop]` is a NumPy view instead."""
+        """View consecutive rows as a pinned array. `p[start:stop]` gives a NumPy view instead.
+
+        Args:
+            start: The first row, as in a Python slice.
+            stop: The row after the last, as in a Python slice.
+
+        Returns:
+            A view that shares this array's memory.
+
+        Raises:
+            IndexError: The array is 0-d.
+            ClosedError: The array was freed.
+        """
         return self._rows(slice(start, stop))
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
-        """Copy values of the same shape and dtype into this array.
+        """Copy values into this array.
 
-        From an `Array` it returns once queued. From the host it is done at once, unless `stream` is given.
+        From an `Array`, the call returns once the copy is queued. From the host, the copy is made at once unless
+        `stream` is given. Then it is queued there, and the call blocks for it unless the source is pinned too.
+
+        Args:
+            src: A device array, a pinned array or other host data, of the same shape and dtype. Python numbers and
+                lists are converted to this array's dtype.
+            stream: The stream to run on. For a device array, the default is its device's default stream.
+
+        Returns:
+            This array.
+
+        Raises:
+            TypeError: The dtypes differ.
+            ValueError: The shapes differ, `stream` is of another device than `src`, the dtype cannot hold a value, or
+                the arrays of a queued copy partly overlap.
+            RaceError: Queued work uses one of the arrays, and nothing orders it before the copy.
+            NpurtError: The call blocked, and earlier work on the stream had failed.
         """
         copy_into(self._live_span(), src, stream)
         return self
@@ -80,7 +116,20 @@ class PinnedArray(Buffer):
 
 
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
-    """Allocate pinned host memory, with arbitrary contents."""
+    """Allocate pinned host memory with arbitrary contents. Any device may copy to and from it.
+
+    Args:
+        shape: An integer, or a tuple of them.
+        dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+
+    Returns:
+        The new array.
+
+    Raises:
+        TypeError: The dtype is not supported.
+        ValueError: A dimension is negative.
+        OutOfMemoryError: The memory could not be allocated.
+    """
     runtime = current_runtime()
     return wrap(
         PinnedArray, allocate_pinned(runtime, runtime.services.host_allocator(), as_shape(shape), as_dtype(dtype))
@@ -88,7 +137,18 @@ def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
 
 
 def pin_memory(host: Any) -> PinnedArray:
-    """Return a pinned copy of host data. A pinned array comes back as it is."""
+    """Copy host data into pinned memory. The copy is done before the call returns, and involves no stream.
+
+    Args:
+        host: Anything that `np.asarray` takes, or a DLPack tensor in host memory.
+
+    Returns:
+        A new pinned array, or `host` itself if it is one already.
+
+    Raises:
+        TypeError: `host` is a device array, or does not hold numbers of a supported dtype.
+        OutOfMemoryError: The memory could not be allocated.
+    """
     if isinstance(host, PinnedArray):
         host._live_span()
         return host
@@ -97,20 +157,24 @@ def pin_memory(host: Any) -> PinnedArray:
 
 
 def host_memory_stats() -> dict[str, int]:
-    """Return the pinned allocator's statistics, under torch_npu's keys."""
+    """Read the statistics of the pinned allocator. The call waits for no work.
+
+    Returns:
+        A new dictionary with torch_npu's keys, such as "allocated_bytes.current".
+    """
     return dict(sorted(current_runtime().services.host_allocator_for_stats().stats().items()))
 
 
 def host_empty_cache() -> None:
-    """Give cached pinned memory back to the system. It never waits, so blocks in flight stay."""
+    """Give cached pinned memory back to the system. The call never waits, so blocks that queued work uses are kept."""
     current_runtime().services.host_allocator().empty_cache()
 
 
 def reset_peak_host_memory_stats() -> None:
-    """Set every peak to its current value."""
+    """Set every peak in `host_memory_stats` to its current value."""
     current_runtime().services.host_allocator_for_stats().reset_peaks()
 
 
 def reset_accumulated_host_memory_stats() -> None:
-    """Set every running total to 0."""
+    """Set every running total in `host_memory_stats` to 0."""
     current_runtime().services.host_allocator_for_stats().reset_accumulated()

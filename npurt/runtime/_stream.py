@@ -37,9 +37,20 @@ class NotPicklable:
 
 
 class Event(NotPicklable):
-    """A point in a stream's work, set by `Stream.record`. One that was never recorded counts as reached.
+    """A point in a stream's work, which `Stream.record` sets, and which streams and the host can wait for.
 
-    It may be recorded again on any stream of its device. A wait covers the latest record at that time.
+    An event may be recorded again on any stream of its device. A wait covers the latest record at the time of the
+    call, and an event that was never recorded counts as reached.
+
+    Args:
+        timing: Whether the event notes the time at which it is reached, for `elapsed_ms`.
+
+    Example:
+        >>> stream = npurt.Device(0).create_stream()
+        >>> start, end = stream.record(timing=True), stream.record(npurt.Event(timing=True))
+        >>> end.synchronize()
+        >>> start.elapsed_ms(end) >= 0
+        True
     """
 
     __slots__ = ("__weakref__", "_recorded", "_timing")
@@ -53,17 +64,42 @@ class Event(NotPicklable):
         return f"<npurt.Event {'with timing, ' * self._timing}{where}>"
 
     def query(self) -> bool:
-        """Return whether the stream has reached the event. `True` counts as a wait, and raises as one does."""
+        """Test whether the stream has reached the event, without blocking.
+
+        Returns:
+            Whether it has. `True` orders the program's later calls after the event, as `synchronize` does.
+
+        Raises:
+            NpurtError: The event has been reached, and work before it failed; a `KernelError`, for instance.
+        """
         return self._recorded is None or host_query(*self._recorded)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Block until the stream has reached the event, and raise any failure before it."""
+        """Block until the stream has reached the event.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The timeout passed. The work goes on, and the wait can be repeated.
+            NpurtError: Work before the event failed; a `KernelError`, for instance.
+        """
         timeout = as_timeout(timeout)
         if self._recorded is not None:
             host_wait("Event.synchronize", *self._recorded, timeout)
 
     def elapsed_ms(self, end: Event) -> float:
-        """Return the milliseconds from this event to `end`. Both need timing, and must have been reached."""
+        """Measure the device's time from this event to another. The call does not block, so wait for both first.
+
+        Args:
+            end: The later event.
+
+        Returns:
+            The time in milliseconds.
+
+        Raises:
+            ValueError: An event has no timing, was never recorded or has not been reached, or their devices differ.
+        """
         if not isinstance(end, Event):
             raise TypeError(f"end must be an npurt.Event, not {describe(end)}")
         first, last = self._timed_mark("start"), end._timed_mark("end")
@@ -85,8 +121,17 @@ class Event(NotPicklable):
 class Stream(NotPicklable):
     """An ordered queue of work on one device, made by `Device.create_stream`.
 
-    Streams run concurrently, and none orders another unless it is told to `wait`. Dropping a stream
-    never blocks, and its work still runs.
+    Streams run concurrently, and none runs after another unless it is told to `wait`. Dropping a stream never blocks,
+    and its work still runs. A `with` block closes the stream if it ends without an exception. It does not make the
+    stream current, so each operation still needs `stream=`.
+
+    Example:
+        >>> device = npurt.Device(0)
+        >>> stream = device.create_stream()
+        >>> x = device.full(2, 3.0, stream=stream)
+        >>> stream.synchronize()
+        >>> x.numpy().tolist()
+        [3.0, 3.0]
     """
 
     __slots__ = ("__weakref__", "_is_default", "_state")
@@ -113,10 +158,12 @@ class Stream(NotPicklable):
 
     @property
     def device(self) -> Device:
+        """The device that runs the stream's work."""
         return cast("Device", self._state.device.public_device)
 
     @property
     def name(self) -> str:
+        """What messages and traces call the stream."""
         return self._state.name
 
     @property
@@ -125,7 +172,20 @@ class Stream(NotPicklable):
         return self._enter().handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
-        """Set `event`, or a new one, to the end of what is queued now."""
+        """Record an event at the end of the work queued so far. The call does not block.
+
+        Args:
+            event: The event to set, replacing its earlier record. By default a new one is made.
+            timing: Whether a new event can be timed. An existing one keeps the setting that it was made with.
+
+        Returns:
+            `event`, or the new event.
+
+        Raises:
+            ValueError: `event` was last recorded on another device, or lacks the timing that is asked for.
+            UnsupportedError: The event has timing, and the driver does not support that.
+            ClosedError: The stream is closed.
+        """
         stream_state = self._enter()
         if event is None:
             event = Event(timing=timing)
@@ -141,7 +201,23 @@ class Stream(NotPicklable):
         return event
 
     def wait(self, event_or_stream: Event | Stream) -> None:
-        """Hold back later work here until an event, or all that another stream holds now. Does not block."""
+        """Make the work queued on this stream from now on wait for an event or another stream. The host does not block.
+
+        Args:
+            event_or_stream: An event, whose latest record is waited for, or a stream, whose work queued so far is.
+
+        Raises:
+            ValueError: The event or stream is of another device.
+            ClosedError: Either stream is closed.
+
+        Example:
+            >>> device = npurt.Device(0)
+            >>> producer, consumer = device.create_stream(), device.create_stream()
+            >>> x = device.full(2, 1.0, stream=producer)
+            >>> consumer.wait(producer)
+            >>> ops.add(x, 1, stream=consumer).numpy(stream=consumer).tolist()
+            [2.0, 2.0]
+        """
         stream_state = self._enter()
         if isinstance(event_or_stream, Stream):
             stream_wait(stream_state, event_or_stream._enter().record())
@@ -152,17 +228,39 @@ class Stream(NotPicklable):
             stream_wait(stream_state, event_or_stream._recorded)
 
     def query(self) -> bool:
-        """Return whether all queued work is done. `True` counts as a wait, and raises as one does."""
+        """Test whether the work queued so far is done, without blocking.
+
+        Returns:
+            Whether it is. `True` orders the program's later calls after that work, as `synchronize` does.
+
+        Raises:
+            NpurtError: That work failed, or work that it is ordered after did; a `KernelError`, for instance.
+            ClosedError: The stream is closed.
+        """
         stream_state = self._enter()
         return host_query(stream_state.now(), stream_state.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Block until the work queued so far is done, and raise any failure in it."""
+        """Block until the work queued so far is done.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            WaitTimeoutError: The timeout passed. The work goes on, and the wait can be repeated.
+            NpurtError: That work failed, or work that it is ordered after did; a `KernelError`, for instance.
+            ClosedError: The stream is closed.
+        """
         self._state.check_not_closed()
         host_wait("Stream.synchronize", self._state.now(), self._state.handle, as_timeout(timeout))
 
     def close(self) -> None:
-        """Wait for queued work and release the stream, even if that raises. Closing twice is harmless."""
+        """Refuse new work, block until the queued work is done, and release the stream. Closing twice is harmless.
+
+        Raises:
+            ValueError: This is the default stream, which cannot be closed.
+            NpurtError: The queued work failed; a `KernelError`, for instance. The stream is released all the same.
+        """
         if self._is_default:
             raise ValueError(
                 f"{self._state} is shared by the whole program and cannot be closed, by close() or by `with`"

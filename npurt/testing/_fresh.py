@@ -12,11 +12,27 @@ from npurt.engine import end_runtime, print_lost_errors, replace_runtime
 
 @contextmanager
 def fresh_runtime(**settings: object) -> Iterator[None]:
-    """Run the block on a new runtime, with empty caches and its own settings.
+    """Run a `with` block on a new runtime, with empty caches and its own settings.
 
-    A setting is named as its variable (`NPURT_CPU_MEMORY="1GiB"`) or without the prefix (`cpu_memory=...`);
-    `None` unsets it. Ranks started in the block inherit them. On leaving, queued work is finished, an
-    error that nobody waited for is raised, and the block's objects are closed.
+    The runtime is replaced for the whole process, and ranks started in the block inherit its settings. Leaving the
+    block waits for queued work, closes the objects made in it, and restores the earlier runtime. If the block raises,
+    its communicators are aborted instead of waited for.
+
+    Args:
+        **settings: Environment variables to set, by full name (`NPURT_CPU_MEMORY="1GiB"`) or without the prefix
+            (`cpu_memory="1GiB"`). `None` unsets one. Names that start with `ASCEND_`, `HCCL_` or `PYTORCH_` work too.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: There is no such setting. It is raised on entering the block.
+        NpurtError: Queued work failed and nothing waited for it. It is raised on leaving the block.
+
+    Example:
+        >>> with npurt.testing.fresh_runtime(cpu_devices=2):
+        ...     npurt.device_count()
+        2
     """
     variables = {_variable(name): None if value is None else str(value) for name, value in settings.items()}
     saved = {name: os.environ.get(name) for name in variables}

@@ -12,9 +12,29 @@ from npurt.runtime import Stream, describe
 
 @contextmanager
 def hold(stream: Stream) -> Iterator[None]:
-    """Keep all that is queued on `stream` inside the block from running until the block ends.
+    """Keep the work queued on a stream inside a `with` block from running until the block ends.
 
-    Waiting for that work inside the block, without a timeout, never returns.
+    This lets a test choose the order of concurrent work without sleeping. Entering and leaving do not block, but a
+    wait for the held work inside the block never returns unless it has a timeout.
+
+    Args:
+        stream: The stream to hold. Work queued on it before the block still runs.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: `stream` is not a `Stream`. It is raised on entering the block.
+        ClosedError: The stream is closed.
+
+    Example:
+        >>> device = npurt.Device(0)
+        >>> with npurt.testing.hold(device.default_stream):
+        ...     x = ops.fill(device.empty(1), 5)
+        ...     device.default_stream.query()
+        False
+        >>> x.numpy().tolist()
+        [5.0]
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")

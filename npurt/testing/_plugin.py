@@ -42,7 +42,12 @@ class _TestFailed(Exception):
 def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
     """Give the test a runtime of its own, with the race checker on.
 
-    It fails the test for an error that nobody waited for, and for arrays or communicators that outlive it.
+    `@pytest.mark.npurt(...)` adds settings, as `fresh_runtime` takes them. If the test passes, teardown waits for its
+    queued work. It then fails the test for an error that nothing waited for, and for an array or open communicator
+    that something outside the test still refers to.
+
+    Args:
+        request: pytest's description of the test, which has its markers.
     """
     settings: dict[str, object] = {"check": True}
     for marker in reversed(list(request.node.iter_markers("npurt"))):
@@ -85,13 +90,27 @@ def _find_leaks(runtime: Runtime) -> list[str]:
 
 @pytest.fixture
 def npurt_device(npurt_runtime: None) -> npurt.Device:
-    """Device 0 of the test's own runtime."""
+    """Give the test device 0 of a runtime of its own.
+
+    Args:
+        npurt_runtime: The fixture that makes the runtime, and checks it at teardown.
+
+    Returns:
+        The device.
+    """
     return npurt.Device(0)
 
 
 @pytest.fixture
 def npurt_spawn(npurt_runtime: None) -> Callable[..., list[Any]]:
-    """`npurt.spawn` in the test's own runtime, by default with threads and a time limit of a minute."""
+    """Give the test a way to run ranks in a runtime of its own.
+
+    Args:
+        npurt_runtime: The fixture that makes the runtime, and checks it at teardown.
+
+    Returns:
+        `npurt.spawn`, with the defaults `mode="thread"` and `timeout=60`.
+    """
 
     def spawn(fn: Callable[..., Any], size: int, **options: Any) -> list[Any]:
         return npurt.spawn(fn, size, **{"mode": "thread", "timeout": 60, **options})

@@ -14,10 +14,27 @@ _blocks: ContextVar[tuple[list[Span], ...]] = ContextVar("npurt suppressions", d
 
 @contextmanager
 def suppress(*arrays: Buffer) -> Iterator[None]:
-    """Keep the checker quiet about the calls that this thread makes inside the block.
+    """Silence the race checker for the calls that this thread makes inside a `with` block.
 
-    Given arrays, it is quiet only about their memory. The calls are still remembered, so a later one that
-    races with them is reported.
+    The checker still records those calls, so it reports a later one that races with them.
+
+    Args:
+        *arrays: Device or pinned arrays, to silence only the findings that lie within one of them. By default all
+            findings are silenced.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: An argument is not an npurt array. It is raised on entering the block.
+
+    Example:
+        >>> device = npurt.Device(0)
+        >>> progress = device.zeros(1, "int32")
+        >>> _ = ops.fill(progress, 1, stream=device.create_stream())
+        >>> with npurt.debug.suppress(progress):  # a deliberate race: either value will do
+        ...     progress.numpy().item() in (0, 1)
+        True
     """
     for array in arrays:
         if not isinstance(array, Buffer):
