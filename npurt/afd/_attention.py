@@ -74,7 +74,7 @@ def attention_to_ffn(
     """
     operands = Operands("attention_to_ffn", holder, ATTENTION)
     name, call = operands.name, operands.call
-    sizes, dimensions = operands.link(window).handle.sizes, call.dimensions
+    sizes, dimensions = operands.window_state(window).handle.sizes, call.dimensions
     tokens = operands.array("x", x, HALVES, dimensions.tokens, None)
     routed = operands.array("expert_ids", expert_ids, _INT32, dimensions.tokens, None)
     hidden, shared = tokens.shape[1], dimensions.slots - routed.shape[1]
@@ -93,7 +93,7 @@ def attention_to_ffn(
         None if scales is None else operands.array("scales", scales, ("float32",), None, table.shape[1], hidden)[0]
     )
     mask = None if active_mask is None else operands.array("active_mask", active_mask, ("bool",), dimensions.tokens)
-    flags_all = not operands.flag("sync_flag", sync_flag)
+    flags_all_ranks = not operands.flag("sync_flag", sync_flag)
     operands.check_fit(hidden + 4 if quant_mode else 2 * hidden, "attn_to_ffn_token_size")
     if len(sizes) <= dimensions.sessions:
         raise ValueError(f"{name}: session_num={dimensions.sessions} leaves no FFN rank among {len(sizes)} ranks")
@@ -102,8 +102,8 @@ def attention_to_ffn(
     for rank in ffn_ranks:
         check_peer_size(name, sizes, rank, dimensions, FFN)
 
-    def send(run: OperatorContext) -> None:
-        if run.is_stopped:  # before anything is read: a stopped operator's outputs may be among the inputs
+    def send(context: OperatorContext) -> None:
+        if context.is_stopped:  # before anything is read: a stopped operator's outputs may be among the inputs
             return
         session, batch, layer = get_session(), get_batch(), get_layer()
         active = len(tokens) if mask is None else int(mask.sum())
@@ -116,21 +116,21 @@ def attention_to_ffn(
         else:
             payload = _quantize(tokens, np.arange(active)) if quant_mode else tokens.view(np.uint8)
 
-        peers = {rank: run.peer(rank) for rank in (ffn_ranks if flags_all else np.unique(ranks).tolist())}
-        rows = {rank: area.info()[session, batch] for rank, area in peers.items()}
+        peers = {rank: context.peer(rank) for rank in (ffn_ranks if flags_all_ranks else np.unique(ranks).tolist())}
+        rows = {rank: peer.info()[session, batch] for rank, peer in peers.items()}
         # A rank that gets no token is waited for too: were it a round behind, two flags would merge into one.
-        if not all(run.wait(partial(_is_free, row), rank.__eq__) for rank, row in rows.items()):
+        if not all(context.wait(partial(_is_free, row), rank.__eq__) for rank, row in rows.items()):
             return
         base = (session * dimensions.micro_batches + batch) * dimensions.tokens * dimensions.slots
-        run.area.info()[batch, active:] = 1
-        run.destinations[batch] = ranks
+        context.window.info()[batch, active:] = 1
+        context.destinations[batch] = ranks
         for rank, row in rows.items():
             slots = np.flatnonzero(ranks == rank)
             copy_rows(peers[rank].records(payload.shape[1]), base + slots, payload, sources[slots])
             row[2 + slots], row[1] = local_ids[slots], layer
-            run.signal(rank)
+            context.signal(rank)
             row[0] = 1
-            run.signal(rank)
+            context.signal(rank)
 
     call.queue(resolve_stream(name, stream, [call.context, *operands.reads]), operands.reads, [], send)
 
@@ -224,12 +224,14 @@ def attention_worker_combine(
     ]
     y, next_layer = (span.borrow(writable=True) for span in outputs)
 
-    def combine(run: OperatorContext) -> None:
-        if not (take_results(run) if schedules else not run.is_stopped):
+    def combine(context: OperatorContext) -> None:
+        if not (take_results(context) if schedules else not context.is_stopped):
             y[...], next_layer[0] = 0, -1
             return
         results = (
-            run.area.records(2 * hidden).view(dtype).reshape(*dimensions.grid(ATTENTION), hidden)[run[MICRO_BATCH_ID]]
+            context.window.records(2 * hidden)
+            .view(dtype)
+            .reshape(*dimensions.grid(ATTENTION), hidden)[context[MICRO_BATCH_ID]]
         )
         with np.errstate(all="ignore"):  # a masked token's slots hold anything
             for block in blocks(len(y), 8 * hidden):
@@ -242,6 +244,6 @@ def attention_worker_combine(
                 y[block] = total
         next_layer[0] = get_layer() + 1
 
-    rotation = [call.field(MICRO_BATCH_ID)]
-    call.queue(stream_state, operands.reads + rotation, outputs + rotation * schedules, combine)
+    batch_field = [call.field(MICRO_BATCH_ID)]
+    call.queue(stream_state, operands.reads + batch_field, outputs + batch_field * schedules, combine)
     return wrap(Array, outputs[0]), wrap(Array, outputs[1])

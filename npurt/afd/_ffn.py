@@ -95,15 +95,15 @@ def ffn_worker_batching(
     outputs = [allocate_device(stream_state.device, shape, np.dtype(kind), stream_state) for shape, kind in forms]
     y, groups, *origins, scales, total = (span.borrow(writable=True) for span in outputs)
 
-    def sort(run: OperatorContext) -> None:
+    def sort(context: OperatorContext) -> None:
         for output in (groups, *origins, scales, total):
             output[...] = 0
         if schedules:
-            sessions, batches, info = take_sessions(run, dimensions.sessions, EMPTY_ID)
+            sessions, batches, info = take_sessions(context, dimensions.sessions, EMPTY_ID)
             ids = info[:, 2:].ravel()
         else:
-            taken = 0 if run.is_stopped else run[OUT_NUM]
-            _, sessions, batches, ids = (column[:taken].ravel() for column in run.workspace())
+            taken = 0 if context.is_stopped else context[OUT_NUM]
+            _, sessions, batches, ids = (column[:taken].ravel() for column in context.workspace())
         slots = np.flatnonzero(ids < FIRST_EMPTY_ID)
         check_range("a token's local expert id, which expert_num bounds,", ids[slots], experts)
         slots = slots[np.argsort(ids[slots], kind="stable")]
@@ -116,9 +116,9 @@ def ffn_worker_batching(
         ):
             output[:count] = values
         records = np.ravel_multi_index([output[:count] for output in origins], dimensions.grid(FFN))
-        copy_rows(y.view(np.uint8), np.arange(count), run.area.records(token_bytes), records)
+        copy_rows(y.view(np.uint8), np.arange(count), context.window.records(token_bytes), records)
         if is_quantized:
-            scales[:count] = run.area.records(4, hidden)[records].view(np.float32).ravel()
+            scales[:count] = context.window.records(4, hidden)[records].view(np.float32).ravel()
 
     if schedules:
         call.queue(stream_state, [], [*outputs, call.field(POLLING_INDEX)], sort)
@@ -167,7 +167,7 @@ def ffn_to_attention(
     """
     operands = Operands("ffn_to_attention", holder, FFN)
     name, call = operands.name, operands.call
-    sizes, dimensions = operands.link(window).handle.sizes, call.dimensions
+    sizes, dimensions = operands.window_state(window).handle.sizes, call.dimensions
     results = operands.array("x", x, HALVES, None, None).view(np.uint8)
     # Rows past the count are rightly unwritten, and which those are is known only when the work runs.
     operands.reads[-1].note_export()
@@ -183,24 +183,24 @@ def ffn_to_attention(
             check_peer_size(name, sizes, rank, dimensions, ATTENTION)
     else:
         table = operands.array("attn_rank_table", attn_rank_table, ("int32",), dimensions.sessions)
-    own_rank = operands.link(window).comm.rank
+    own_rank = operands.window_state(window).comm.rank
 
-    def send(run: OperatorContext) -> None:
+    def send(context: OperatorContext) -> None:
         count = get_count()
         for role, column, limit in zip(_ID_NAMES, columns, dimensions.grid(FFN), strict=True):
             check_range(role, column[:count], limit)
         ranks = table[columns[0][:count]]
         records = np.ravel_multi_index([column[:count] for column in columns[1:]], dimensions.grid(ATTENTION))
-        peers = {rank: run.peer(rank) for rank in np.unique(ranks).tolist()}
+        peers = {rank: context.peer(rank) for rank in np.unique(ranks).tolist()}
         if own_rank in peers:
             raise ValueError(
                 f"a result would go to rank {own_rank}, this FFN rank; give sessions' ranks in attn_rank_table"
             )
-        for rank, area in peers.items():
+        for rank, peer in peers.items():
             rows = np.flatnonzero(ranks == rank)
-            copy_rows(area.records(results.shape[1]), records[rows], results, rows)
-            run.signal(rank)
-            area.info().reshape(-1)[records[rows]] = 1
-            run.signal(rank)
+            copy_rows(peer.records(results.shape[1]), records[rows], results, rows)
+            context.signal(rank)
+            peer.info().reshape(-1)[records[rows]] = 1
+            context.signal(rank)
 
     call.queue(resolve_stream(name, stream, [call.context, *operands.reads]), operands.reads, [], send)

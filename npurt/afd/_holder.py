@@ -249,9 +249,9 @@ def _reset_flags(device: Device, address: int, known: ArraySpan | None, dimensio
     if known is not None:
         known.note_host_access("the schedule context's initialization", is_write=True)
         known.note_export()
-        link = known.allocation.attachment
-        if isinstance(link, WindowState):
-            link.announce(side)
+        window_state = known.allocation.attachment
+        if isinstance(window_state, WindowState):
+            window_state.announce(side)
     info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")
     if side == FFN:
         info.reshape(dimensions.sessions * dimensions.micro_batches, -1)[:, 2:] = EMPTY_ID

@@ -29,12 +29,12 @@ class Operands:
         self.call.require_full_window()
         self.reads: list[ArraySpan] = []
 
-    def link(self, window: Window) -> WindowState:
+    def window_state(self, window: Window) -> WindowState:
         if not isinstance(window, Window):
             raise TypeError(f"{self.name}: window must be an npurt.afd.Window, not {describe(window)}")
-        if self.call.link is None or self.call.window.address != window.array._live_span().address:
+        if self.call.window_state is None or self.call.window.address != window.array._live_span().address:
             raise ValueError(f"{self.name}: the holder is not on this window; create it with window.array, whole")
-        return self.call.link
+        return self.call.window_state
 
     def array(self, name: str, array: object, dtypes: tuple[str, ...], *shape: int | None) -> Values:
         """Return a view for the work to read. `None` is any length, and a leading axis of 1 may be added."""
@@ -77,8 +77,8 @@ def check_range(name: str, values: Values, limit: int) -> None:
 
 def blocks(rows: int, row_bytes: int) -> Iterator[slice]:
     """Cut rows into runs whose temporaries stay in the cache."""
-    step = max(_BLOCK_BYTES // row_bytes, 1)
-    return (slice(start, start + step) for start in range(0, rows, step))
+    block_rows = max(_BLOCK_BYTES // row_bytes, 1)
+    return (slice(start, start + block_rows) for start in range(0, rows, block_rows))
 
 
 def copy_rows(target: Values, target_rows: Values, source: Values, source_rows: Values) -> None:

@@ -15,7 +15,7 @@ from npurt.afd._context import (
     own_fields,
     unpack,
 )
-from npurt.afd._operator_context import Area, OperatorContext
+from npurt.afd._operator_context import OperatorContext, WindowView
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
 from npurt.engine import Allocation, HostCall, Operation, StreamState, call_site, enqueue
@@ -56,8 +56,8 @@ class OperatorCall:
             self.workspace = self._memory(
                 "workspace", self.binding.workspace, fields.ffn.layer_ids_buf, dimensions.workspace_bytes()
             )
-        link = self.window.allocation.attachment
-        self.link = link if isinstance(link, WindowState) else None
+        window_state = self.window.allocation.attachment
+        self.window_state = window_state if isinstance(window_state, WindowState) else None
 
     def _memory(self, role: str, allocation: Allocation | None, address: int, nbytes: int) -> ArraySpan:
         owner = None if allocation is None else allocation.owner()
@@ -89,18 +89,20 @@ class OperatorCall:
         stream_state: StreamState,
         reads: Sequence[ArraySpan],
         writes: Sequence[ArraySpan],
-        run: Callable[[OperatorContext], object],
+        body: Callable[[OperatorContext], object],
     ) -> None:
         """The window and the run flag are kept alive but not declared, since flags and not streams order them."""
         undeclared = [self.window, self.context, *filter(None, [self.binding.origin])]
-        if self.link is not None:
-            self.link.comm._state.check_open()
+        if self.window_state is not None:
+            self.window_state.comm._state.check_open()
 
         label = Label(self.name, call_site())
-        area = Area(self.dimensions, self._side, self.window.borrow(writable=True))
+        window = WindowView(self.dimensions, self._side, self.window.borrow(writable=True))
         fields = self.field(0, CONTEXT_BYTES)
-        context = OperatorContext(area, fields, self.binding.origin or fields, self.workspace, self.link, label)
-        commands = [HostCall(run, (context,))]
+        context = OperatorContext(
+            window, fields, self.binding.origin or fields, self.workspace, self.window_state, label
+        )
+        commands = [HostCall(body, (context,))]
         enqueue(Operation(self.name, label.site, stream_state, reads, writes, commands, retains=undeclared))
-        if self.link is not None:
-            self.link.comm._state.note_window_work(stream_state)
+        if self.window_state is not None:
+            self.window_state.comm._state.note_window_work(stream_state)

@@ -21,12 +21,12 @@ from npurt.errors import AbortedError, CommTimeoutError
 from npurt.runtime import ArraySpan
 
 Values = np.ndarray[Any, Any]
-_MAX_NAP = 0.01
+_MAX_POLL_INTERVAL = 0.01
 EMPTY_ID, FIRST_EMPTY_ID = 0x7FFFFFFF, 1_000_000
 """What most writers mark an empty slot with, and the least expert id that means one."""
 
 
-class Area(NamedTuple):
+class WindowView(NamedTuple):
     """One side's window, local or a peer's."""
 
     dimensions: Dimensions
@@ -51,23 +51,23 @@ class OperatorContext:
 
     def __init__(
         self,
-        area: Area,
+        window: WindowView,
         context: ArraySpan,
         origin: ArraySpan,
         workspace: ArraySpan,
-        link: WindowState | None,
+        window_state: WindowState | None,
         label: Label,
     ):
-        self.dimensions = area.dimensions
-        self.area = area
-        self.destinations = {} if link is None else link.destinations
+        self.dimensions = window.dimensions
+        self.window = window
+        self.destinations = {} if window_state is None else window_state.destinations
         self._label = label
         self._runtime = context.runtime
         self._timeout = context.runtime.settings.timeout
         self._words = context.borrow(writable=True).view(np.uint32)
         self._origin_flag = origin.borrow(writable=False).view(np.uint32)[RUN_FLAG // 4 :]
         self._workspace = workspace.borrow(writable=True)
-        self._handle = None if link is None else link.handle
+        self._handle = None if window_state is None else window_state.handle
 
     def __getitem__(self, offset: int) -> int:
         return int(self._words[offset // 4])
@@ -85,12 +85,12 @@ class OperatorContext:
         *columns, experts = (self._workspace[start : start + size].view(np.int32) for start, size in parts)
         return [*columns, experts.reshape(self.dimensions.sessions, -1)]
 
-    def peer(self, rank: int) -> Area:
+    def peer(self, rank: int) -> WindowView:
         """Return the window of a rank on the other side."""
         assert self._handle is not None
-        side = 1 - self.area.side
+        side = 1 - self.window.side
         check_peer_size(self._label.name, self._handle.sizes, rank, self.dimensions, side)
-        return Area(self.dimensions, side, self._handle.memory(rank))
+        return WindowView(self.dimensions, side, self._handle.memory(rank))
 
     def signal(self, rank: int | None = None) -> None:
         """Order earlier writes before later ones for `rank`, or for all, and wake it."""
@@ -101,7 +101,7 @@ class OperatorContext:
     def other_side(self) -> set[int]:
         """Return the ranks that are not known to be on this one's side."""
         assert self._handle is not None
-        return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.area.side}
+        return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.window.side}
 
     def wait(self, is_ready: Callable[[], object], is_needed: Callable[[int], object]) -> bool:
         """Sleep until `is_ready()`. Return false if the context was stopped, ready or not.
@@ -126,7 +126,7 @@ class OperatorContext:
                 raise CommTimeoutError(f"{self._label} timed out after {self._timeout:g} s waiting for its flags")
             if self._runtime.ended is not None:
                 raise AbortedError(f"{self._label} was still waiting when its runtime ended")
-            time.sleep(min(waited / 4, _MAX_NAP))
+            time.sleep(min(waited / 4, _MAX_POLL_INTERVAL))
         return not self.is_stopped
 
 

@@ -12,49 +12,51 @@ from npurt.runtime import Array, Stream, as_int, resolve_stream
 _EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
 
 
-def _rotation(run: OperatorContext, offset: int) -> int:
-    if run[offset] >= run.dimensions.micro_batches:
-        raise ValueError(f"the context is at micro-batch {run[offset]} of {run.dimensions.micro_batches}")
-    return run[offset]
+def _read_micro_batch(context: OperatorContext, offset: int) -> int:
+    if context[offset] >= context.dimensions.micro_batches:
+        raise ValueError(f"the context is at micro-batch {context[offset]} of {context.dimensions.micro_batches}")
+    return context[offset]
 
 
-def take_sessions(run: OperatorContext, group_size: int, empty: int) -> tuple[Values, Values, Values]:
+def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tuple[Values, Values, Values]:
     """Wait for tokens, and free their flags. Return the sessions taken, their micro-batches and their info rows."""
-    info = run.area.info()
-    count, micro_batches = run.dimensions[:2]
+    info = context.window.info()
+    count, micro_batches = context.dimensions[:2]
     sessions = batches = np.empty(0, np.intp)
 
     def ready_groups() -> Values:
         return np.asarray((info[:, :, 0] == 1).reshape(-1, group_size, micro_batches).all(axis=1))
 
     if group_size == count:
-        batch = _rotation(run, POLLING_INDEX)
+        batch = _read_micro_batch(context, POLLING_INDEX)
         # While some sessions wait for their results, one that has left holds them all up.
-        if run.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any()):
+        if context.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any()):
             sessions, batches = np.arange(count), np.full(count, batch)
-            run[POLLING_INDEX] = (batch + 1) % micro_batches
-    elif run.wait(lambda: ready_groups().any(), lambda rank: False):
+            context[POLLING_INDEX] = (batch + 1) % micro_batches
+    elif context.wait(lambda: ready_groups().any(), lambda rank: False):
         ready = ready_groups().repeat(group_size, axis=0)
         sessions = np.flatnonzero(ready.any(axis=1))
         batches = ready.argmax(axis=1)[sessions]
-        run.wait(lambda: True, bool)  # flags seen only in this last look need their barrier too
+        context.wait(lambda: True, bool)  # flags seen only in this last look need their barrier too
     rows = info[sessions, batches]
     info[sessions, batches, 2:] = empty
-    run.signal()
+    context.signal()
     info[sessions, batches, 0] = 0
-    run.signal()
+    context.signal()
     return sessions, batches, rows
 
 
-def take_results(run: OperatorContext) -> bool:
+def take_results(context: OperatorContext) -> bool:
     """Wait for every result of the next micro-batch, free their flags and move on. False means stopped."""
-    batch = (_rotation(run, MICRO_BATCH_ID) + 1) % run.dimensions.micro_batches
-    flags = run.area.info()[batch]
-    owing = run.destinations.get(batch, np.empty(0, np.int32))
-    if not run.wait(lambda: (flags == 1).all(), lambda rank: rank in owing[flags.ravel()[: len(owing)] != 1]):
+    batch = (_read_micro_batch(context, MICRO_BATCH_ID) + 1) % context.dimensions.micro_batches
+    flags = context.window.info()[batch]
+    destinations = context.destinations.get(batch, np.empty(0, np.int32))
+    if not context.wait(
+        lambda: (flags == 1).all(), lambda rank: rank in destinations[flags.ravel()[: len(destinations)] != 1]
+    ):
         return False
     flags[...] = 0
-    run[MICRO_BATCH_ID] = batch
+    context[MICRO_BATCH_ID] = batch
     return True
 
 
@@ -96,12 +98,12 @@ def ffn_worker_scheduler_(
     call = OperatorCall("ffn_worker_scheduler_", ctx, FFN)
     group_size = _checked_group_size(call, sync_group_size, execute_mode)
 
-    def schedule(run: OperatorContext) -> None:
-        run[OUT_NUM] = 0
-        sessions, batches, rows = take_sessions(run, group_size, _EMPTY_AFTER_SCHEDULER)
-        for column, values in zip(run.workspace(), (rows[:, 1], sessions, batches, rows[:, 2:]), strict=True):
+    def schedule(context: OperatorContext) -> None:
+        context[OUT_NUM] = 0
+        sessions, batches, rows = take_sessions(context, group_size, _EMPTY_AFTER_SCHEDULER)
+        for column, values in zip(context.workspace(), (rows[:, 1], sessions, batches, rows[:, 2:]), strict=True):
             column[: len(rows)] = values
-        run[OUT_NUM] = len(rows)
+        context[OUT_NUM] = len(rows)
 
     writes = [call.field(POLLING_INDEX), call.field(OUT_NUM), call.workspace]
     call.queue(resolve_stream(call.name, stream, writes), [], writes, schedule)

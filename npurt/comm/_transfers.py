@@ -70,11 +70,11 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
     if len(remote) < len(items):
         commands += [
             Copy(target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE)
-            for source, target in _pair_up(comm, name, items)
+            for source, target in _match_self_transfers(comm, name, items)
             if source.nbytes
         ]
     if len(items) > 1:
-        _check_apart(name, items)
+        _check_disjoint(name, items)
     if remote:
         comm.device.check_chip(name, "send/recv", remote[0].span.dtype)
         transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span in remote]
@@ -85,7 +85,9 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
     return Operation(name, call_site(), stream_state, reads, writes, commands, comm_info)
 
 
-def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[tuple[ArraySpan, ArraySpan]]:
+def _match_self_transfers(
+    comm: CommunicatorState, name: str, items: Sequence[Item]
+) -> list[tuple[ArraySpan, ArraySpan]]:
     """Match what a rank sends to itself with what it receives from itself."""
     own = [item for item in items if item.peer == comm.rank]
     pairs = list(zip_longest(*([item.span for item in own if item.is_send is side] for side in (True, False))))
@@ -98,7 +100,7 @@ def _pair_up(comm: CommunicatorState, name: str, items: Sequence[Item]) -> list[
     return [(source, target) for source, target in pairs]
 
 
-def _check_apart(name: str, items: Sequence[Item]) -> None:
+def _check_disjoint(name: str, items: Sequence[Item]) -> None:
     end_of_any = end_of_receives = 0
     for is_send, _, span in sorted((item for item in items if item.span.nbytes), key=lambda item: item.span.address):
         if span.address < (end_of_receives if is_send else end_of_any):
@@ -108,7 +110,7 @@ def _check_apart(name: str, items: Sequence[Item]) -> None:
             end_of_receives = span.address + span.nbytes
 
 
-class _Collected:
+class _OpenBatch:
     """The transfers of an open batch. It refuses work that would read one's target, and get the old contents."""
 
     def __init__(self) -> None:
@@ -138,24 +140,24 @@ class Batch(NotPicklable):
         RaceError: At the end of the block, another stream uses one of the arrays, and nothing orders the two.
     """
 
-    __slots__ = ("_collected", "_state", "_stream")
+    __slots__ = ("_open_batch", "_state", "_stream")
 
     def __init__(self, comm: CommunicatorState, stream: Stream | None) -> None:
         self._state = comm
         self._stream = stream
-        self._collected: _Collected | None = None
+        self._open_batch: _OpenBatch | None = None
 
     def __enter__(self) -> Self:
-        runtime, self._collected = self._state.runtime, _Collected()
-        runtime.guards[self._collected.check] = threading.get_ident()
+        runtime, self._open_batch = self._state.runtime, _OpenBatch()
+        runtime.guards[self._open_batch.check] = threading.get_ident()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        runtime, collected, self._collected = self._state.runtime, self._collected, None
-        if collected is not None:
-            del runtime.guards[collected.check]
-        if error is None and collected is not None and collected.items:
-            queue(self._state, "batch", collected.items, self._stream)
+        runtime, batch, self._open_batch = self._state.runtime, self._open_batch, None
+        if batch is not None:
+            del runtime.guards[batch.check]
+        if error is None and batch is not None and batch.items:
+            queue(self._state, "batch", batch.items, self._stream)
 
     def send(self, x: Array, peer: int) -> None:
         """Add a send to the batch. Nothing is queued until the block ends.
@@ -188,9 +190,9 @@ class Batch(NotPicklable):
         return x
 
     def _add(self, item: Item) -> None:
-        if self._collected is None:
+        if self._open_batch is None:
             raise ClosedError("a batch takes transfers only inside its block: `with comm.batch() as batch:`")
-        self._collected.items.append(item)
+        self._open_batch.items.append(item)
 
 
 class Work(NotPicklable):

@@ -69,9 +69,9 @@ def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState
         )
     else:
         # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
-        stage = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
-        stage.borrow(writable=True)[...] = values
-        operation = _copy_queued(target, stage, stream)
+        staging = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
+        staging.borrow(writable=True)[...] = values
+        operation = _copy_queued(target, staging, stream)
     wait_for_result("copy_from", operation)
 
 

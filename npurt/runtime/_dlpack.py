@@ -36,7 +36,7 @@ def export_capsule(view: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
     return capsule
 
 
-class _Disguise:
+class _Bfloat16Adapter:
     """Presents a producer to NumPy, with bfloat16 as uint16."""
 
     def __init__(self, producer: Any) -> None:
@@ -60,11 +60,11 @@ def import_tensor(producer: Any) -> np.ndarray[Any, Any]:
     for method in ("detach", "resolve_conj", "resolve_neg"):  # PyTorch keeps some of a value in flags
         if hasattr(producer, method):
             producer = getattr(producer, method)()
-    disguise: Any = _Disguise(producer)
+    adapter: Any = _Bfloat16Adapter(producer)
     try:
-        array = np.from_dlpack(disguise)
+        array = np.from_dlpack(adapter)
     except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(
             f"cannot read this {type(producer).__name__} through DLPack ({error}); pass a dense tensor in host memory"
         ) from error
-    return array.view(bfloat16()) if disguise.was_bfloat16 else array
+    return array.view(bfloat16()) if adapter.was_bfloat16 else array

@@ -45,16 +45,16 @@ def _staged(
     runtime.enter()
     for span in (*reads, *writes):
         span.allocation.check_live()
-    stages = {
+    staging_buffers = {
         # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
         start: allocate_pinned(runtime, runtime.services.staging_allocator, (end - start,), np.dtype(np.uint8))
         for start, end in _merged([span for span in (*reads, *writes) if span.device and span.nbytes])
     }
 
     def on_host(span: ArraySpan) -> ArraySpan:
-        for start, stage in stages.items():
-            if span.device and start <= span.address < start + stage.nbytes:
-                return ArraySpan(stage.owner, stage.address + span.address - start, span.shape, span.dtype)
+        for start, staging in staging_buffers.items():
+            if span.device and start <= span.address < start + staging.nbytes:
+                return ArraySpan(staging.owner, staging.address + span.address - start, span.shape, span.dtype)
         return span
 
     def view(span: ArraySpan, writable: bool) -> np.ndarray[Any, Any]:
@@ -64,7 +64,10 @@ def _staged(
         return result
 
     commands: list[Command] = [
-        *(Copy(stage.address, start, stage.nbytes, CopyKind.DEVICE_TO_HOST) for start, stage in stages.items()),
+        *(
+            Copy(staging.address, start, staging.nbytes, CopyKind.DEVICE_TO_HOST)
+            for start, staging in staging_buffers.items()
+        ),
         make_call(view),
         *(
             Copy(span.address, on_host(span).address, span.nbytes, CopyKind.HOST_TO_DEVICE)
@@ -72,7 +75,7 @@ def _staged(
             if span.device and span.nbytes
         ),
     ]
-    return Operation(name, call_site(), stream, reads, writes, commands, retains=list(stages.values()))
+    return Operation(name, call_site(), stream, reads, writes, commands, retains=list(staging_buffers.values()))
 
 
 def _merged(spans: list[ArraySpan]) -> list[tuple[int, int]]:

@@ -97,7 +97,7 @@ class PinnedArray(Buffer):
             parts = (*parts, Ellipsis)  # so that one element comes back as a view too
         chosen = span.borrow(writable=False)[parts]
         start = address_of(chosen)
-        is_run = chosen.flags.c_contiguous and span.address <= start < span.address + span.nbytes
+        is_contiguous = chosen.flags.c_contiguous and span.address <= start < span.address + span.nbytes
 
         def touches(low: int, high: int) -> bool:
             mask = np.zeros(span.shape, bool)
@@ -109,7 +109,7 @@ class PinnedArray(Buffer):
             return bool(mask.reshape(-1)[first:last].any())
 
         name = "host write" if is_write else "host read"
-        if is_run:
+        if is_contiguous:
             span.note_host_access(name, is_write=is_write, bounds=(start, start + chosen.nbytes))
         else:
             span.note_host_access(name, is_write=is_write, touches=touches)

@@ -102,12 +102,12 @@ class Event(NotPicklable):
         """
         if not isinstance(end, Event):
             raise TypeError(f"end must be an npurt.Event, not {describe(end)}")
-        first, last = self._timed_mark("start"), end._timed_mark("end")
+        first, last = self._timed_record("start"), end._timed_record("end")
         if first.timestamp.stream.device is not last.timestamp.stream.device:
             raise ValueError(f"elapsed_ms: {self!r} and {end!r} are of different devices, whose clocks differ")
         return first.event.elapsed_ms(last.event)
 
-    def _timed_mark(self, role: str) -> RecordedEvent:
+    def _timed_record(self, role: str) -> RecordedEvent:
         if not self._timing:
             raise ValueError(f"elapsed_ms: the {role} event has no timing; use stream.record(timing=True)")
         if self._recorded is None:

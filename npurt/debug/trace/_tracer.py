@@ -112,7 +112,7 @@ class Tracer(Observer):
     def close(self) -> None:
         for track in self._tracks.values():
             track.read_finished()
-        self._link_waits()
+        self._add_wait_arrows()
         events = {stream: [entry for entry in track.slices if "ts" in entry] for stream, track in self._tracks.items()}
         for stream, entry, phase, name, identity in self._arrow_ends:
             if "ts" in entry:
@@ -133,7 +133,7 @@ class Tracer(Observer):
         ]
         append_to_trace(self._path, processes)
 
-    def _link_waits(self) -> None:
+    def _add_wait_arrows(self) -> None:
         """Join the last operation before each awaited timestamp to the first one after the wait."""
         for source, reached, target, position in self._waits:
             if source in self._tracks and target in self._tracks:

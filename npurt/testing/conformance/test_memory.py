@@ -72,8 +72,8 @@ def test_queued_work_keeps_a_dropped_array(device: Device, stream: Stream) -> No
 def test_queued_work_keeps_a_dropped_pinned_array(device: Device, stream: Stream) -> None:
     x = device.empty((5, 16), "int32")
     with hold(stream):
-        for step in range(5):
-            x[step].copy_from(npurt.pin_memory(np.full(16, step, "int32")), stream=stream)
+        for row in range(5):
+            x[row].copy_from(npurt.pin_memory(np.full(16, row, "int32")), stream=stream)
             npurt.host_empty_cache()
     assert x.numpy(stream=stream)[:, 0].tolist() == [0, 1, 2, 3, 4]
 

@@ -32,11 +32,11 @@ def test_a_stream_keeps_its_order(device: Device, stream: Stream) -> None:
 
 
 def test_streams_run_concurrently(device: Device, stream: Stream, other: Stream) -> None:
-    meeting = threading.Barrier(2, timeout=DEADLINE)
-    for place in (stream, other):
-        npurt.kernel(meeting.wait)(stream=place)
+    barrier = threading.Barrier(2, timeout=DEADLINE)
+    for each in (stream, other):
+        npurt.kernel(barrier.wait)(stream=each)
     device.synchronize()
-    assert not meeting.broken
+    assert not barrier.broken
 
 
 def test_the_default_stream_orders_no_other(device: Device, stream: Stream) -> None:
@@ -94,11 +94,11 @@ def test_elapsed_time_covers_the_work_between(stream: Stream) -> None:
 
 
 def test_a_dropped_stream_finishes_its_work(device: Device, other: Stream) -> None:
-    x, doomed = device.zeros(2), device.create_stream()
+    x, dropped = device.zeros(2), device.create_stream()
     with hold(other):
-        doomed.wait(other)
-        ops.fill(x, 6, stream=doomed)
-        del doomed
+        dropped.wait(other)
+        ops.fill(x, 6, stream=dropped)
+        del dropped
     device.synchronize()
     assert x.numpy().tolist() == [6, 6]
 
@@ -115,11 +115,11 @@ def test_any_thread_can_use_any_device() -> None:
     devices = [Device(index) for index in range(min(npurt.device_count(), 2))]
     arrays = [device.full(2, device.index) for device in devices]
 
-    def work(step: int) -> list[float]:
-        x = arrays[step % len(arrays)]
+    def work(task: int) -> list[float]:
+        x = arrays[task % len(arrays)]
         with x.device.create_stream() as stream:
-            values: list[float] = ops.add(x, step, stream=stream).numpy(stream=stream).tolist()
+            values: list[float] = ops.add(x, task, stream=stream).numpy(stream=stream).tolist()
         return values
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, range(12))) == [[step + step % len(arrays)] * 2 for step in range(12)]
+        assert list(pool.map(work, range(12))) == [[task + task % len(arrays)] * 2 for task in range(12)]
