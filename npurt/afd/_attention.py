@@ -244,6 +244,7 @@ def attention_worker_combine(
                 y[block] = total
         next_layer[0] = get_layer() + 1
 
-    batch_field = [call.field(MICRO_BATCH_ID)]
-    call.queue(stream_state, operands.reads + batch_field, outputs + batch_field * schedules, combine)
+    batch_field = call.field(MICRO_BATCH_ID)
+    writes = [*outputs, batch_field] if schedules else outputs
+    call.queue(stream_state, [*operands.reads, batch_field], writes, combine)
     return wrap(Array, outputs[0]), wrap(Array, outputs[1])

@@ -86,7 +86,7 @@ def ffn_worker_batching(
     as_int(f"{name}: layer_num", layer_num, 0, experts)
     dtype, schedules = operands.token_dtype(token_dtype, 2), operands.flag("need_schedule", need_schedule)
     is_quantized, token_bytes = dtype == np.int8, hidden * dtype.itemsize
-    operands.check_fit(token_bytes + 4 * is_quantized, "attn_to_ffn_token_size")
+    operands.check_fit(token_bytes + 4 if is_quantized else token_bytes, "attn_to_ffn_token_size")
     stream_state = resolve_stream(name, stream, [call.context])
     per_session = dimensions.tokens * dimensions.slots
     rows = dimensions.sessions * per_session

@@ -92,7 +92,7 @@ class Window(NotPicklable):
         host_wait("Window", *end)
 
     def __repr__(self) -> str:
-        closed = ", closed" * (not self._array._span.allocation.is_live)
+        closed = "" if self._array._span.allocation.is_live else ", closed"
         return f"<npurt.afd.Window of {self.nbytes} bytes on device {self._array.device.index}{closed}>"
 
     def __enter__(self) -> Self:

@@ -201,8 +201,9 @@ def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stre
         out = call.allocate((comm.size, *send.shape), send.dtype) if out is None else out
         recv = out._span
         _check_out("gather", send, recv, comm.size * send.size, None)
-    send_counts = [send.size * (peer == root) for peer in range(comm.size)]
-    call.queue(send.size, send, recv, send_counts, [send.size * is_root] * comm.size)
+    send_counts = [send.size if peer == root else 0 for peer in range(comm.size)]
+    recv_counts = [send.size if is_root else 0] * comm.size
+    call.queue(send.size, send, recv, send_counts, recv_counts)
     return out
 
 

@@ -143,7 +143,8 @@ class Communicator(NotPicklable):
         comm = self._state
         name = "" if comm.member.name is None else f"{comm.member.name!r}, "
         where = f"rank {comm.rank} of {comm.size} on device {comm.device.index}"
-        return f"<npurt.Communicator {name}{where}{', closed' * comm.is_closed}>"
+        closed = ", closed" if comm.is_closed else ""
+        return f"<npurt.Communicator {name}{where}{closed}>"
 
     def __del__(self) -> None:
         if hasattr(self, "_state"):

@@ -81,11 +81,10 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     except (TypeError, ValueError, SyntaxError):
         result = None
     if result is None or not ((result.kind in "biufc" and result.type.__module__ == "numpy") or is_bfloat16(result)):
+        hint = "; a shape is one tuple, as in (2, 3)" if isinstance(dtype, int) else ""
         raise TypeError(
             f"dtype {dtype!r:.80} is not supported; use NumPy's bool, an integer, float or complex type, "
-            "or 'bfloat16', by name or as a NumPy dtype"
-            + "; a shape is one tuple, as in (2, 3)"
-            * isinstance(dtype, int)
+            f"or 'bfloat16', by name or as a NumPy dtype{hint}"
         )
     return result if result.isnative else result.newbyteorder("=")
 

@@ -60,7 +60,8 @@ class Array(Buffer):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            hint = "; download it with numpy(), or use npurt.ops" * (hasattr(np.ndarray, name) or name == "cpu")
+            expects_host_data = hasattr(np.ndarray, name) or name == "cpu"
+            hint = "; download it with numpy(), or use npurt.ops" if expects_host_data else ""
             raise AttributeError(f"an npurt.Array has no attribute {name!r}{hint}")
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:

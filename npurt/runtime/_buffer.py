@@ -29,7 +29,7 @@ class Buffer(NotPicklable):
     def __repr__(self) -> str:
         span = self._span
         place = "" if span.device is None else f" on device {span.device.index}"
-        freed = ", freed" * (not span.allocation.is_live)
+        freed = "" if span.allocation.is_live else ", freed"
         return f"<npurt.{type(self).__name__} {span.shape} {span.dtype}{place}{freed}>"
 
     def __len__(self) -> int:

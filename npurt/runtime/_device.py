@@ -93,7 +93,8 @@ class Device:
         return Device, (self.index,)
 
     def __repr__(self) -> str:
-        return f"<npurt.Device {self.index}: {self.name}{', closed' * (self._state.runtime.ended is not None)}>"
+        closed = "" if self._state.runtime.ended is None else ", closed"
+        return f"<npurt.Device {self.index}: {self.name}{closed}>"
 
     @property
     def index(self) -> int:

@@ -61,7 +61,8 @@ class Event(NotPicklable):
 
     def __repr__(self) -> str:
         where = "not recorded" if self._recorded is None else f"recorded on {self._recorded.timestamp.stream}"
-        return f"<npurt.Event {'with timing, ' * self._timing}{where}>"
+        timing = "with timing, " if self._timing else ""
+        return f"<npurt.Event {timing}{where}>"
 
     def query(self) -> bool:
         """Test whether the stream has reached the event, without blocking.
@@ -142,7 +143,8 @@ class Stream(NotPicklable):
         raise TypeError("a Stream belongs to a device: use npurt.Device(0).create_stream()")
 
     def __repr__(self) -> str:
-        return f"<npurt.Stream {self.name!r} of device {self._state.device.index}{', closed' * self._state.is_closed}>"
+        closed = ", closed" if self._state.is_closed else ""
+        return f"<npurt.Stream {self.name!r} of device {self._state.device.index}{closed}>"
 
     def __del__(self) -> None:
         if hasattr(self, "_state") and not self._is_default:
@@ -222,7 +224,7 @@ class Stream(NotPicklable):
         if isinstance(event_or_stream, Stream):
             stream_wait(stream_state, event_or_stream._enter().record())
         elif not isinstance(event_or_stream, Event):
-            hint = "; for a Work, call work.wait(stream)" * hasattr(event_or_stream, "wait")
+            hint = "; for a Work, call work.wait(stream)" if hasattr(event_or_stream, "wait") else ""
             raise TypeError(f"a stream waits for an Event or a Stream, not {describe(event_or_stream)}{hint}")
         elif event_or_stream._recorded is not None:
             stream_wait(stream_state, event_or_stream._recorded)
