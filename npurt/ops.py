@@ -187,6 +187,7 @@ def divide(a: Array, b: Array | complex, *, out: Array | None = None, stream: St
 
 
 def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: Stream | None) -> Array:
+    """Check the arguments of a binary operation, allocate its result if there is no `out`, and queue it."""
     first = span_of(op, "a", a)
     dtype = first.dtype
     if dtype.kind in _REFUSED_KINDS[op]:

@@ -103,7 +103,8 @@ def attention_to_ffn(
         check_peer_size(name, sizes, rank, dimensions, FFN)
 
     def send(context: OperatorContext) -> None:
-        if context.is_stopped:  # before anything is read: a stopped operator's outputs may be among the inputs
+        # This comes before any input is checked, since an input may be a stopped operator's output, such as layer -1.
+        if context.is_stopped:
             return
         session, batch, layer = get_session(), get_batch(), get_layer()
         active = len(tokens) if mask is None else int(mask.sum())
@@ -118,11 +119,11 @@ def attention_to_ffn(
 
         peers = {rank: context.peer(rank) for rank in (ffn_ranks if flags_all_ranks else np.unique(ranks).tolist())}
         rows = {rank: peer.info()[session, batch] for rank, peer in peers.items()}
-        # A rank that gets no token is waited for too: were it a round behind, two flags would merge into one.
+        # In lock-step, a rank that gets no token is waited for too. If it were a round behind, it would miss a flag.
         if not all(context.wait(partial(_is_free, row), rank.__eq__) for rank, row in rows.items()):
             return
         base = (session * dimensions.micro_batches + batch) * dimensions.tokens * dimensions.slots
-        context.window.info()[batch, active:] = 1
+        context.window.info()[batch, active:] = 1  # masked tokens get no results, so their flags are set here
         context.destinations[batch] = ranks
         for rank, row in rows.items():
             slots = np.flatnonzero(ranks == rank)
@@ -136,6 +137,7 @@ def attention_to_ffn(
 
 
 def _is_free(info_row: Values) -> bool:
+    """Return whether an FFN rank has taken what was last sent to this row of its info area."""
     return bool(info_row[0] != 1)
 
 
@@ -154,7 +156,10 @@ def _route(rows: Values, session: int, ffn_ranks: range) -> tuple[Values, Values
 
 
 def _quantize(tokens: Values, rows: Values, factors: Values | None = None, experts: Values | None = None) -> Values:
-    """Return, for each of `rows`, a record of int8 values followed by their float32 scale."""
+    """Return, for each of `rows`, a record of int8 values followed by their float32 scale.
+
+    With `factors`, each row is first multiplied by the factors of its entry in `experts`.
+    """
     hidden = tokens.shape[1]
     records = np.empty((len(rows), hidden + 4), np.uint8)
     with np.errstate(all="ignore"):
@@ -164,7 +169,7 @@ def _quantize(tokens: Values, rows: Values, factors: Values | None = None, exper
                 values *= factors[experts[block]]
             ratio = np.float32(127) / np.abs(values).max(axis=1, keepdims=True)
             records[block, hidden:] = (np.float32(1) / ratio).view(np.uint8)
-            values *= np.where(np.isinf(ratio), np.float32(0), ratio)  # a row of zeros stays one, with scale 0
+            values *= np.where(np.isinf(ratio), np.float32(0), ratio)  # a row of zeros stays zero, with scale 0
             records[block, :hidden].view(np.int8)[...] = np.rint(values, out=values)
     return records
 
@@ -233,7 +238,7 @@ def attention_worker_combine(
             .view(dtype)
             .reshape(*dimensions.grid(ATTENTION), hidden)[context[MICRO_BATCH_ID]]
         )
-        with np.errstate(all="ignore"):  # a masked token's slots hold anything
+        with np.errstate(all="ignore"):  # the slots of a masked token hold arbitrary bits
             for block in blocks(len(y), 8 * hidden):
                 total, words = np.zeros(y[block].shape, np.float32), np.empty(y[block].shape, np.uint32)
                 for slot in range(dimensions.slots):

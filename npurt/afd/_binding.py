@@ -1,4 +1,4 @@
-"""The link from a schedule context back to the memory that its addresses point to."""
+"""Finding the allocations behind the raw addresses in a schedule context."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def find_memory(runtime: Runtime, address: int, nbytes: int) -> ArraySpan | None
 
 
 class Binding(NamedTuple):
-    """What a context's allocation carries: its fixed fields, and the memory that they point to."""
+    """The host's record of a context: the fields that never change, and the allocations that they point to.
+
+    It is attached to the context's allocation, so an operator that is given only the array can find it.
+    """
 
     fields: ScheduleContext
     window: Allocation | None
@@ -27,10 +30,11 @@ class Binding(NamedTuple):
     kept: Sequence[Owner]
     """What the context keeps alive. A window given by its address is only borrowed, and is not among these."""
     origin: ArraySpan | None = None
-    """For a copy: the context that it was made from, whose stop it obeys too."""
+    """For a copy of a context: the original, whose run flag stops the copy too."""
 
     @classmethod
     def of(cls, runtime: Runtime, fields: ScheduleContext, kept: Sequence[Owner] = ()) -> Binding:
+        """Make a binding by looking up the addresses. One outside every live allocation is `None`."""
         spans = [find_memory(runtime, at, 1) for at in (own_fields(fields).token_info_buf, fields.ffn.layer_ids_buf)]
         window, workspace = (None if span is None else span.allocation for span in spans)
         return cls(fields, window, workspace, kept)

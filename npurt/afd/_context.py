@@ -13,7 +13,7 @@ SIDE_NAMES = ("ffn", "attention")
 CONTEXT_BYTES = 1024
 ALIGNMENT = 512
 RUN_FLAG, MICRO_BATCH_ID, POLLING_INDEX, OUT_NUM = 128, 288, 416, 576
-"""Offsets of the fields that change."""
+"""The byte offsets of the fields that change after the context is created."""
 
 _LAYOUT = struct.Struct("<7Ii96x i124x 4QI92x 5Q88x 8QI444x")
 
@@ -107,6 +107,7 @@ class ScheduleContext(NamedTuple):
 
 
 def pack(context: ScheduleContext) -> bytes:
+    """Return a context's 1024 bytes, in torch_npu's layout."""
     return _LAYOUT.pack(*context[:9], *context.attention, *context.ffn)
 
 
@@ -116,6 +117,7 @@ def unpack(data: bytes) -> ScheduleContext:
 
 
 def own_fields(context: ScheduleContext) -> AttentionFields | FfnFields:
+    """Return the fields of the side that the context is for."""
     return context.ffn if context.schedule_mode == FFN else context.attention
 
 
@@ -128,7 +130,11 @@ def format_info(context: ScheduleContext) -> str:
 
 
 class Dimensions(NamedTuple):
-    """The shape of the exchange, which both sides share. A slot is one token's copy for one expert."""
+    """The sizes that both sides share, from which the layout of their windows follows.
+
+    A window is an info area of int32 flags and ids, and then a data area of records. A token has a slot for each expert
+    that it goes to, and each slot has one record: the token on the FFN side, and its result on the attention side.
+    """
 
     sessions: int
     micro_batches: int
@@ -142,7 +148,7 @@ class Dimensions(NamedTuple):
         return cls(*context[:4], *context[5:7])
 
     def grid(self, side: int) -> tuple[int, ...]:
-        """Return the shape of a window's records."""
+        """Return the shape of a window's records: session (on the FFN side only), micro-batch, token and slot."""
         return self[:4] if side == FFN else self[1:4]
 
     def record_bytes(self, side: int) -> int:
@@ -160,7 +166,10 @@ class Dimensions(NamedTuple):
         return self.data_offset(side) + records * self.record_bytes(side)
 
     def workspace_parts(self) -> list[tuple[int, int]]:
-        """Return the offset and size of the FFN side's layer, session, micro-batch and expert ids."""
+        """Return the offset and size of the layer, session, micro-batch and expert ids in the FFN side's workspace.
+
+        The workspace is the one allocation that holds these four outputs of the scheduler.
+        """
         column = 4 * self.sessions
         sizes = (column, column, column, column * self.tokens * self.slots)
         return [(index * round_up(column, ALIGNMENT), size) for index, size in enumerate(sizes)]

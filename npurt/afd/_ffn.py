@@ -169,7 +169,8 @@ def ffn_to_attention(
     name, call = operands.name, operands.call
     sizes, dimensions = operands.window_state(window).handle.sizes, call.dimensions
     results = operands.array("x", x, HALVES, None, None).view(np.uint8)
-    # Rows past the count are rightly unwritten, and which those are is known only when the work runs.
+    # Rows past `actual_token_num` may be unwritten, and the count is known only when the operator runs. Marking `x` as
+    # exported turns off the checker's warning about uninitialized memory.
     operands.reads[-1].note_export()
     arrays = (session_ids, micro_batch_ids, token_ids, expert_offsets)
     columns = [

@@ -1,4 +1,4 @@
-"""The schedule context's holder, which accepts and refuses exactly what torch_npu's does."""
+"""The holder of a schedule context, which accepts and refuses the same arguments as torch_npu's."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _U64 = range(2**64)
 
 
 class _UnfitArgument(TypeError, RuntimeError):
-    """torch_npu's binding raises `TypeError` for this refusal, and `RuntimeError` for all the others."""
+    """The error for an argument that is not an integer in its field's range.
+
+    It has both bases because torch_npu raises `TypeError` here, and `RuntimeError` for every other refusal.
+    """
 
 
 def _integer(name: str, value: Any, allowed: range) -> int:
@@ -148,6 +151,7 @@ class ScheduleContextHolder(NotPicklable):
         self._context._span.allocation.attachment = Binding.of(device._state.runtime, fields, kept)
 
     def _check(self) -> None:
+        """Raise `RuntimeError` for the first rule that the arguments break."""
         parameters, side = self._parameters, self._parameters.schedule_mode
         for name in parameters._fields[:5]:
             if not getattr(parameters, name):
@@ -239,6 +243,7 @@ class ScheduleContextHolder(NotPicklable):
 
 
 def _window_arguments(name: str, window: Array | int, size: int | None) -> tuple[Array | int, int]:
+    """Return a window and its size, checked. The size defaults to all of an array, and to 0 for an address."""
     if isinstance(window, Array):
         return window, _integer(f"{name}_size", window.nbytes if size is None else size, _U64)
     window = _integer(f"{name}, if not an Array such as a Window's `array`,", window, _U64)
@@ -246,6 +251,7 @@ def _window_arguments(name: str, window: Array | int, size: int | None) -> tuple
 
 
 def _reset_flags(device: Device, address: int, known: ArraySpan | None, dimensions: Dimensions, side: int) -> None:
+    """Clear a window's info area, and mark its slots empty. `known` is that area's span, if npurt allocated it."""
     if known is not None:
         known.note_host_access("the schedule context's initialization", is_write=True)
         known.note_export()

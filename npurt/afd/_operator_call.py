@@ -26,7 +26,16 @@ _BYTE = np.dtype(np.uint8)
 
 
 class OperatorCall:
-    """One operator call on a context. Making it checks all that can be checked before queueing."""
+    """One call of an operator on a schedule context, on the caller's thread.
+
+    Making it checks the context and finds the memory that the context points to. `queue` then submits the operator.
+
+    Attributes:
+        context: The span of the schedule context.
+        window: The span of the window's info area or, after `require_full_window`, of its data area too.
+        workspace: The span of the FFN scheduler's outputs. It is empty on the attention side.
+        window_state: The way to the peers, or `None` if the window is a plain array.
+    """
 
     def __init__(self, name: str, context: object, side: int) -> None:
         self.name = name
@@ -60,6 +69,7 @@ class OperatorCall:
         self.window_state = window_state if isinstance(window_state, WindowState) else None
 
     def _memory(self, role: str, allocation: Allocation | None, address: int, nbytes: int) -> ArraySpan:
+        """Return the span at an address that the context holds, after checking that it is live and large enough."""
         owner = None if allocation is None else allocation.owner()
         if allocation is None or owner is None or not allocation.is_live:
             raise ClosedError(f"{self.name}: the context's {role}, at {address:#x}, is not in a live device array")
@@ -71,7 +81,10 @@ class OperatorCall:
         return ArraySpan(owner, address, (nbytes,), _BYTE)
 
     def require_full_window(self) -> None:
-        """Creation accepts a window too small for its tokens, as torch_npu's does, so data operators check."""
+        """Raise unless the window can hold every token, and extend `window` over its data area.
+
+        The holder accepts a window that is too small, as torch_npu's does, so the data operators must check.
+        """
         needed, fields = self.dimensions.window_bytes(self._side), own_fields(self.binding.fields)
         declared = self.dimensions.data_offset(self._side) + fields.token_data_buf_size
         if declared < needed:
@@ -82,6 +95,7 @@ class OperatorCall:
         self.window = self._memory("window", self.binding.window, fields.token_info_buf, needed)
 
     def field(self, offset: int, nbytes: int = 4) -> ArraySpan:
+        """Return the span of one field of the context, to declare as read or written."""
         return ArraySpan(self.context.owner, self.context.address + offset, (nbytes,), _BYTE)
 
     def queue(
@@ -91,7 +105,11 @@ class OperatorCall:
         writes: Sequence[ArraySpan],
         body: Callable[[OperatorContext], object],
     ) -> None:
-        """The window and the run flag are kept alive but not declared, since flags and not streams order them."""
+        """Queue `body` to run on the stream, with an `OperatorContext` as its argument.
+
+        The window and the run flag are kept alive but not declared as accesses. Flags order their use, which the race
+        checker cannot see, so it would report false races.
+        """
         undeclared = [self.window, self.context, *filter(None, [self.binding.origin])]
         if self.window_state is not None:
             self.window_state.comm._state.check_open()

@@ -1,4 +1,4 @@
-"""What an operator has while it runs on its stream: windows, the context's fields, and waits for flags."""
+"""What an operator uses while it runs on its stream: the windows, the context's fields, and waits for flags."""
 
 from __future__ import annotations
 
@@ -23,18 +23,22 @@ from npurt.runtime import ArraySpan
 Values = np.ndarray[Any, Any]
 _MAX_POLL_INTERVAL = 0.01
 EMPTY_ID, FIRST_EMPTY_ID = 0x7FFFFFFF, 1_000_000
-"""What most writers mark an empty slot with, and the least expert id that means one."""
+"""The expert id that marks a slot as empty, and the lowest id that is read as such a mark."""
 
 
 class WindowView(NamedTuple):
-    """One side's window, local or a peer's."""
+    """A NumPy view of this rank's window or a peer's, with the layout of its side."""
 
     dimensions: Dimensions
     side: int
     memory: Values
 
     def info(self) -> Values:
-        """FFN side: `[session, micro-batch]` rows of flag, layer and expert ids. Attention: a flag per slot."""
+        """Return the info area as int32.
+
+        On the FFN side, each `[session, micro-batch]` has a row of a flag, a layer id and an expert id for each slot.
+        On the attention side, each `[micro-batch, token, slot]` has a flag.
+        """
         shape = (*self.dimensions[:2], -1) if self.side == FFN else self.dimensions.grid(self.side)
         return self.memory[: self.dimensions.info_bytes(self.side)].view(np.int32).reshape(shape)
 
@@ -47,7 +51,11 @@ class WindowView(NamedTuple):
 
 
 class OperatorContext:
-    """An operator's view of its call while it runs on the stream. It keeps no array alive."""
+    """What an operator's body is given when it runs on the stream.
+
+    `context[offset]` reads or writes a 32-bit field of the schedule context. The object holds only borrowed views, so
+    it keeps no array alive.
+    """
 
     def __init__(
         self,
@@ -77,6 +85,7 @@ class OperatorContext:
 
     @property
     def is_stopped(self) -> bool:
+        """Whether the run flag is clear, in this schedule context or in the one that it is a copy of."""
         return not (self[RUN_FLAG] and self._origin_flag[0])
 
     def workspace(self) -> list[Values]:
@@ -93,7 +102,10 @@ class OperatorContext:
         return WindowView(self.dimensions, side, self._handle.memory(rank))
 
     def signal(self, rank: int | None = None) -> None:
-        """Order earlier writes before later ones for `rank`, or for all, and wake it."""
+        """Make earlier writes visible before later ones to `rank`, or to all ranks, and wake their waits.
+
+        A writer calls it between the data and the flag, as a memory barrier, and again after the flag.
+        """
         if self._handle is not None:
             for peer in range(len(self._handle.sizes)) if rank is None else [rank]:
                 self._handle.signal(peer)
@@ -104,9 +116,10 @@ class OperatorContext:
         return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.window.side}
 
     def wait(self, is_ready: Callable[[], object], is_needed: Callable[[int], object]) -> bool:
-        """Sleep until `is_ready()`. Return false if the context was stopped, ready or not.
+        """Sleep until `is_ready()` or a stop. Return false if the schedule was stopped, even if it is also ready.
 
-        It fails once a rank that `is_needed` has left, or all of the other side have.
+        It raises a `CommError` on the timeout, if a peer fails, if a rank for which `is_needed(rank)` is true has
+        left, or if all ranks of the other side have.
         """
 
         def missed(gone: set[int]) -> set[int]:
@@ -119,7 +132,8 @@ class OperatorContext:
         if self._handle is not None:
             self._handle.wait(is_over, missed, self._label)
             return not self.is_stopped
-        began = time.monotonic()  # a plain array: nobody rings, so look ever less often
+        # The window is a plain array, so no peer signals a write. Poll it, with a backoff.
+        began = time.monotonic()
         while not is_over():
             waited = time.monotonic() - began
             if waited > self._timeout:
@@ -131,6 +145,7 @@ class OperatorContext:
 
 
 def check_peer_size(name: str, sizes: Sequence[int], rank: int, dimensions: Dimensions, side: int) -> None:
+    """Raise unless `rank` exists and its window is large enough for the layout of `side`."""
     if not 0 <= rank < len(sizes):
         raise ValueError(f"{name}: there is no rank {rank} among the window's {len(sizes)}")
     if sizes[rank] < dimensions.window_bytes(side):

@@ -1,4 +1,4 @@
-"""The two schedulers: they wait on a stream until a micro-batch is complete, and take it."""
+"""The two schedulers, which wait on a stream until a micro-batch has arrived and then clear its flags."""
 
 from __future__ import annotations
 
@@ -10,16 +10,22 @@ from npurt.afd._operator_context import OperatorContext, Values
 from npurt.runtime import Array, Stream, as_int, resolve_stream
 
 _EMPTY_AFTER_SCHEDULER = 0x7F7F7F7F
+"""The mark that the FFN scheduler leaves in the slots that it has taken. Batching and creation use `EMPTY_ID`."""
 
 
 def _read_micro_batch(context: OperatorContext, offset: int) -> int:
+    """Return a field that holds a micro-batch id. It is checked, since the user can write to the context."""
     if context[offset] >= context.dimensions.micro_batches:
         raise ValueError(f"the context is at micro-batch {context[offset]} of {context.dimensions.micro_batches}")
     return context[offset]
 
 
 def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tuple[Values, Values, Values]:
-    """Wait for tokens, and free their flags. Return the sessions taken, their micro-batches and their info rows."""
+    """Wait until a group of sessions has sent tokens, and clear their flags so that they can send again.
+
+    Return the sessions, their micro-batches and copies of their info rows, which are all empty if the schedule was
+    stopped. The expert ids in the window are overwritten with `empty`.
+    """
     info = context.window.info()
     count, micro_batches = context.dimensions[:2]
     sessions = batches = np.empty(0, np.intp)
@@ -29,7 +35,7 @@ def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tupl
 
     if group_size == count:
         batch = _read_micro_batch(context, POLLING_INDEX)
-        # While some sessions wait for their results, one that has left holds them all up.
+        # Once any session has sent this micro-batch, all are needed: one that has left would block the rest.
         if context.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any()):
             sessions, batches = np.arange(count), np.full(count, batch)
             context[POLLING_INDEX] = (batch + 1) % micro_batches
@@ -37,7 +43,8 @@ def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tupl
         ready = ready_groups().repeat(group_size, axis=0)
         sessions = np.flatnonzero(ready.any(axis=1))
         batches = ready.argmax(axis=1)[sessions]
-        context.wait(lambda: True, bool)  # flags seen only in this last look need their barrier too
+        # Some of these flags may have been set after the wait ended, so its memory barrier must be repeated.
+        context.wait(lambda: True, bool)
     rows = info[sessions, batches]
     info[sessions, batches, 2:] = empty
     context.signal()
@@ -47,7 +54,7 @@ def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tupl
 
 
 def take_results(context: OperatorContext) -> bool:
-    """Wait for every result of the next micro-batch, free their flags and move on. False means stopped."""
+    """Wait for all results of the next micro-batch, clear their flags and make it current. Return false if stopped."""
     batch = (_read_micro_batch(context, MICRO_BATCH_ID) + 1) % context.dimensions.micro_batches
     flags = context.window.info()[batch]
     destinations = context.destinations.get(batch, np.empty(0, np.int32))
@@ -185,6 +192,7 @@ def attention_worker_scheduler(ctx: Array, *, stream: Stream | None = None) -> A
 
 
 def _copy(call: OperatorCall, ctx: Array, stream: Stream | None) -> Array:
+    """Queue a copy of a context, and bind it to the same memory and to the original's run flag."""
     stream = ctx.device.default_stream if stream is None else stream
     copy = ctx.device.empty_like(ctx, stream=stream).copy_from(ctx, stream=stream)
     origin = call.binding.origin or call.context

@@ -25,7 +25,7 @@ from npurt.runtime import Array, ArraySpan, NotPicklable, as_int, describe, wrap
 
 
 class WindowState(NamedTuple):
-    """What a window's allocation carries, so that an operator given only a context can reach the peers."""
+    """What an operator needs to reach the peers. It is attached to the window's allocation, to be found by address."""
 
     comm: Communicator
     handle: DriverWindow
@@ -33,7 +33,7 @@ class WindowState(NamedTuple):
     """On the attention side, by micro-batch: the rank that each slot's token last went to."""
 
     def announce(self, side: int) -> None:
-        """Let peers know this rank's side, so that they can tell whether its leaving strands them."""
+        """Publish which side this rank is on, so that a waiting peer can tell whether it depends on this rank."""
         self.handle.note(self.comm.rank)[0] = 1 + side
 
 
@@ -46,6 +46,7 @@ class _WindowHandle(Resource):
         self._uses: Mapping[StreamState, int] = {}
 
     def close_after(self, uses: Mapping[StreamState, int]) -> None:
+        """Close the window once each stream is past its position in `uses`. It never waits."""
         self._uses = {stream: position for stream, position in uses.items() if not stream.has_completed(position)}
         self.close_without_waiting()
 

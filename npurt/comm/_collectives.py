@@ -1,4 +1,7 @@
-"""Checking and queueing collectives. What HCCL lacks, gather and avg, is emulated here for every driver."""
+"""Checking the arguments of collectives, and queueing them.
+
+HCCL has no gather and no average. Both are built here from other operations, so that all drivers behave alike.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,16 @@ _FLOAT32, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 @functools.lru_cache(maxsize=1024)
 def _signature(name: str, size: int | None, dtype: np.dtype[Any], op: str | None, root: int | None) -> str:
+    """Return the description of a call that ranks compare to detect a mismatch, and that the error then shows."""
     options = [f"{key}={value}" for key, value in (("op", op), ("root", root)) if value is not None]
     return ", ".join([f"{name} of {'' if size is None else f'{size} x '}{dtype.name}", *options])
 
 
 class CollectiveCall:
-    """One collective call on its way to the driver."""
+    """One call of a collective. Making it picks the stream and checks the chip, and `queue` then submits it.
+
+    The two are separate so that the caller can allocate the output on that stream in between.
+    """
 
     __slots__ = ("comm", "kind", "name", "op", "root", "stream")
 
@@ -49,6 +56,7 @@ class CollectiveCall:
         comm.device.check_chip(name, self.kind, spans[0].dtype if spans else _BYTE, op)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Allocate an output or a temporary array on the call's stream."""
         self.comm.check_open()
         return wrap(Array, allocate_device(self.comm.device, shape, dtype, self.stream))
 
@@ -116,6 +124,7 @@ def _as_root(comm: CommunicatorState, name: str, root: int) -> int:
 
 
 def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
+    """Return the span of `x`, and that of `out` if there is one. Their dtypes must be equal."""
     spans = [span_of(name, "x", x)]
     if out is not None:
         spans.append(span_of(name, "out", out))
@@ -125,7 +134,10 @@ def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
 
 
 def _check_out(name: str, x: ArraySpan, out: ArraySpan, needed: int, allowed_offset: int | None) -> None:
-    """`allowed_offset` is the one distance, from x to out in bytes, at which the two may overlap."""
+    """Raise unless `out` has `needed` elements, and is either separate from `x` or in the position for in-place use.
+
+    `allowed_offset` is that position, in bytes from `x` to `out`, or `None` if the collective cannot work in place.
+    """
     if out.size != needed:
         raise ValueError(f"{name}: out has {out.size} elements, but with {x.size} in x it needs {needed}")
     if out.address - x.address != allowed_offset and out.overlaps(x):
@@ -142,7 +154,7 @@ def _part_size(name: str, x: ArraySpan, ranks: int) -> int:
 def reduce(
     comm: CommunicatorState, x: Array, out: Array | None, op: str, root: int | None, stream: Stream | None
 ) -> Array:
-    """Serve `all_reduce`, for which `root` is `None`, and `reduce`."""
+    """Queue a `reduce` or, if `root` is `None`, an `all_reduce`."""
     name = "all_reduce" if root is None else "reduce"
     is_receiver = root is None or comm.rank == root
     spans = _spans(name, x, out if is_receiver else None)
@@ -191,7 +203,7 @@ def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str
 
 
 def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stream: Stream | None) -> Array | None:
-    """An all-to-all in which only the root receives."""
+    """Queue a gather, as an all-to-all in which only the root receives."""
     root = _as_root(comm, "gather", root)
     is_root = comm.rank == root
     spans = _spans("gather", x, out if is_root else None)
@@ -250,6 +262,7 @@ def all_to_all(
 
 
 def _rows(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int]:
+    """Return `send_counts` or `recv_counts` as a checked list, with a number of rows for each rank."""
     if not isinstance(counts, Sequence | np.ndarray):
         raise TypeError(f"all_to_all: {name} must be a list of integers, not {describe(counts)}")
     if len(counts) != comm.size:
@@ -260,6 +273,7 @@ def _rows(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int
 def _element_counts(
     comm: CommunicatorState, name: str, counts: Sequence[int] | None, role: str, span: ArraySpan
 ) -> list[int]:
+    """Return how many elements of `span` belong to each rank, given counts of rows or `None` for equal parts."""
     if counts is None:
         return [_part_size(f"all_to_all without {name}", span, comm.size)] * comm.size
     rows = _rows(comm, name, counts)

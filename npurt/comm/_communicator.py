@@ -1,4 +1,4 @@
-"""Communicators."""
+"""The public `Communicator`. Its operations are checked and queued in `_collectives` and `_transfers`."""
 
 from __future__ import annotations
 
@@ -701,6 +701,7 @@ class Communicator(NotPicklable):
 
 
 def _peer_timeout(timeout: float | None) -> float:
+    """Return the seconds that a communicator waits for a peer, which is infinite if a lock could not time it."""
     if timeout is None:
         return current_runtime().settings.timeout
     if as_timeout(timeout) == 0:

@@ -29,6 +29,8 @@ from npurt.runtime import Array, ArraySpan, NotPicklable, Stream, as_int, as_tim
 
 
 class Item(NamedTuple):
+    """One send or receive whose arguments have been checked."""
+
     is_send: bool
     peer: int
     span: ArraySpan
@@ -48,12 +50,12 @@ def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterabl
 
 
 def queue(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> None:
-    """Queue transfers that do not block each other, as one operation on `stream`."""
+    """Queue transfers that do not wait for each other, as one operation on `stream`."""
     comm.enqueue(_make_operation(comm, name, items, stream))
 
 
 def queue_async(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> Work:
-    """Queue transfers as `queue` does, but on the communicator's own stream, behind what `stream` holds now."""
+    """Queue transfers as `queue` does, but on the communicator's own stream, after the work now on `stream`."""
     operation = _make_operation(comm, name, items, stream)
     callers_stream, operation.stream = operation.stream, comm.own_stream()
     stream_wait(operation.stream, callers_stream.record())
@@ -62,6 +64,7 @@ def queue_async(comm: CommunicatorState, name: str, items: Sequence[Item], strea
 
 
 def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> Operation:
+    """Return the operation for a group of transfers. A rank's transfers to itself become device copies."""
     reads = [item.span for item in items if item.is_send]
     writes = [item.span for item in items if not item.is_send]
     stream_state = resolve_stream(name, stream, reads + writes, comm.device)
@@ -88,7 +91,7 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
 def _match_self_transfers(
     comm: CommunicatorState, name: str, items: Sequence[Item]
 ) -> list[tuple[ArraySpan, ArraySpan]]:
-    """Match what a rank sends to itself with what it receives from itself."""
+    """Pair a rank's sends to itself with its receives from itself, in order."""
     own = [item for item in items if item.peer == comm.rank]
     pairs = list(zip_longest(*([item.span for item in own if item.is_send is side] for side in (True, False))))
     for source, target in pairs:
@@ -101,6 +104,7 @@ def _match_self_transfers(
 
 
 def _check_disjoint(name: str, items: Sequence[Item]) -> None:
+    """Raise if a receive overlaps any other transfer. Sends may overlap each other, since they only read."""
     end_of_any = end_of_receives = 0
     for is_send, _, span in sorted((item for item in items if item.span.nbytes), key=lambda item: item.span.address):
         if span.address < (end_of_receives if is_send else end_of_any):
@@ -111,12 +115,13 @@ def _check_disjoint(name: str, items: Sequence[Item]) -> None:
 
 
 class _OpenBatch:
-    """The transfers of an open batch. It refuses work that would read one's target, and get the old contents."""
+    """The transfers that a batch has collected, while its `with` block runs."""
 
     def __init__(self) -> None:
         self.items: list[Item] = []
 
     def check(self, operation: Operation) -> None:
+        """Refuse an operation that reads a receive's target. It would run before the batch, and see old contents."""
         for span in operation.reads:
             if any(not item.is_send and item.span.overlaps(span) for item in self.items):
                 raise ValueError(
@@ -261,5 +266,8 @@ class Work(NotPicklable):
         self._check()
 
     def _check(self) -> None:
-        """Unlike a stream, it stays failed: its data never arrived, whoever has heard of the cause."""
+        """Raise if the transfers failed or were skipped.
+
+        A stream raises a failure only once. A `Work` raises it at every wait, since its data never arrived.
+        """
         self._later_failures.raise_if_behind_failure(self._recorded.timestamp)

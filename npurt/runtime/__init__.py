@@ -1,4 +1,7 @@
-"""Devices, streams, events, arrays and kernels. Internal: users reach these through `npurt`."""
+"""Devices, streams, events, arrays and kernels: the public classes, which check arguments and call the engine.
+
+The package itself is internal. Users reach its classes through `npurt`, and the higher layers use its helpers.
+"""
 
 from npurt.runtime._arguments import as_dtype, as_int, as_name, as_scalar, as_timeout, describe
 from npurt.runtime._array import Array, span_of

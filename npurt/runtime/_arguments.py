@@ -1,4 +1,7 @@
-"""Checking the plain arguments that many calls share."""
+"""Checks for the arguments that many calls share: integers, timeouts, shapes, dtypes and scalars.
+
+Each `as_` function returns its argument in one canonical form, or raises `TypeError` or `ValueError`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _MAX_DIMENSIONS = 32
 
 
 def describe(value: object) -> str:
-    """Name a value in a message, without printing a large one."""
+    """Return how an error message refers to a value: numbers and strings as they are, and all else by its type."""
     if isinstance(value, numbers.Number | str | type(None)):
         return repr(value)[:80]
     return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__}".replace("builtins.", "")
@@ -54,7 +57,7 @@ def as_name(name: str | None) -> str | None:
 
 
 def as_dimensions(shape: ShapeLike) -> tuple[int, ...]:
-    """Return a shape as a tuple, in which -1 may still stand."""
+    """Return a shape as a tuple. Negative dimensions are allowed, since `reshape` takes -1."""
     sizes: Iterable[Any] = shape if isinstance(shape, tuple | list | np.ndarray) else (shape,)
     try:
         dimensions = tuple(map(operator.index, sizes))
@@ -90,7 +93,7 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 
 def as_scalar(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Return `value` as a 0-d array of `dtype`. Floats may be rounded, but nothing is cut off or wrapped."""
+    """Return `value` as a 0-d array of `dtype`. It may be rounded to a float, but never truncated or overflowed."""
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Complex):

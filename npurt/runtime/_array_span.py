@@ -18,7 +18,7 @@ class ArraySpan(Span):
     __slots__ = ("device", "dtype", "shape", "size")
 
     def __init__(self, owner: Owner, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        # It sets the fields of `Span` itself, since every operation's result makes one and a call costs more.
+        # Calling `Span.__init__` would slow down every operation that allocates, so its fields are set here.
         self.owner = owner
         self.allocation = allocation = owner.allocation
         self.device = allocation.device
@@ -41,7 +41,10 @@ class ArraySpan(Span):
         return ArraySpan(self.owner, self.address + start * self.dtype.itemsize, shape, self.dtype)
 
     def borrow(self, writable: bool) -> np.ndarray[Any, Any]:
-        """Return a NumPy view for queued work, which does not keep the memory. The host must be able to address it."""
+        """Return a NumPy view for npurt's own use or for queued work. The host must be able to address the memory.
+
+        The view does not keep the allocation alive: the engine already delays reuse until queued work is done.
+        """
         allocation = self.allocation
         allocation.check_live()
         view = np.ndarray(self.shape, self.dtype, allocation.borrowed_bytes(), self.address - allocation.address)
@@ -50,7 +53,7 @@ class ArraySpan(Span):
         return view
 
     def export(self) -> np.ndarray[Any, Any]:
-        """Return a NumPy view for outside code, which keeps the memory. The host must be able to address it."""
+        """Return a NumPy view for outside code, which keeps the memory alive. The host must be able to address it."""
         self.note_export()
         allocation = self.allocation
         return np.ndarray(self.shape, self.dtype, allocation.exported_bytes(), self.address - allocation.address)
@@ -72,12 +75,16 @@ def allocate_device(
 def allocate_pinned(
     runtime: Runtime, allocator: HostAllocator[Any], shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> ArraySpan:
+    """Allocate pinned memory from `allocator`, which is either the user's or the one for npurt's staging buffers."""
     owner = runtime.allocations.allocate_pinned(allocator, math.prod(shape) * dtype.itemsize, call_site())
     return ArraySpan(owner, owner.allocation.address, shape, dtype)
 
 
 def pinned_spans_behind(array: np.ndarray[Any, Any]) -> list[ArraySpan]:
-    """Return the live pinned memory that a contiguous NumPy array is a view of: one span, or none."""
+    """Return the live pinned memory that a contiguous NumPy array is a view of: one span, or none.
+
+    A download into such a view must declare it as written, or the race checker would miss the write.
+    """
     base: Any = array
     while isinstance(base, np.ndarray):
         base = base.base

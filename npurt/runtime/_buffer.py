@@ -1,4 +1,4 @@
-"""What device arrays and pinned arrays have in common."""
+"""The base class of device and pinned arrays, and the conversion of host input to NumPy."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _B = TypeVar("_B", bound="Buffer")
 
 
 class Buffer(NotPicklable):
+    """The base of `Array` and `PinnedArray`: a public handle to an `ArraySpan`, with its shape, views and lifetime."""
+
     __slots__ = ("__weakref__", "_span")
     _span: ArraySpan
 
@@ -166,12 +168,13 @@ class Buffer(NotPicklable):
         return CPU_DEVICE
 
     def _live_span(self) -> ArraySpan:
+        """Begin a public call on this array, and return its span. Raise `ClosedError` if the array was freed."""
         self._span.runtime.enter()
         self._span.allocation.check_live()
         return self._span
 
     def _rows(self, index: SupportsIndex | slice) -> Self:
-        """Return the view of one row, or of a run of rows."""
+        """Return a view of one row, or of consecutive rows."""
         span = self._live_span()
         if not span.shape:
             raise IndexError("a 0-d array cannot be indexed; reshape(1) it first")
@@ -193,13 +196,18 @@ class Buffer(NotPicklable):
 
 
 def wrap(kind: type[_B], span: ArraySpan) -> _B:
+    """Make the public array for a span. It bypasses `__init__`, which exists only to refuse users."""
     buffer = object.__new__(kind)
     buffer._span = span
     return buffer
 
 
 def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[Any, Any]:
-    """Return host input as a NumPy array, of any layout. Only input without a dtype is given `dtype`."""
+    """Return host input as a NumPy array of any layout, without a copy where that is possible.
+
+    Only input with no dtype of its own, such as a list, is converted to `dtype`. An array keeps its dtype, so that the
+    caller can refuse a mismatch.
+    """
     if isinstance(value, Buffer):
         if value._span.device is not None:
             raise TypeError(f"{value!r} is not host data; download it with numpy(), or copy it with copy_from()")
@@ -216,7 +224,7 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
 
 
 def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Return the values as `dtype`. Floats may be rounded, but nothing is cut off or wrapped."""
+    """Return the values as `dtype`. Floats may be rounded, but integers and imaginary parts are never lost."""
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Copies between device, pinned and ordinary memory."""
+"""Copies between device memory, pinned memory and pageable host memory."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._stream import Stream, resolve_stream
 
 _CHUNK = 16 << 20
+"""The largest host buffer, in bytes, that `write_now` makes to fill an array with one value."""
 
 
 def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
-    """Serve `copy_from` for every pairing of places."""
+    """Implement `copy_from`, for a device or pinned target and any source."""
     if isinstance(source, Buffer) and (target.device or source._span.device or stream is not None):
         _copy_queued(target, source._live_span(), resolve_stream("copy_from", stream, (target, source._span)))
         return
@@ -31,6 +32,7 @@ def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
 
 
 def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: ArraySpan | np.ndarray[Any, Any]) -> None:
+    """Raise unless the shapes and dtypes are equal. Byte order may differ, since NumPy swaps bytes as it copies."""
     if target.dtype.newbyteorder("=") != source.dtype.newbyteorder("="):
         raise TypeError(
             f"{name} does not convert, and cannot copy {source.dtype} into {target.dtype}; convert with "
@@ -41,11 +43,12 @@ def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: Ar
 
 
 def _copy_queued(target: ArraySpan, source: ArraySpan, stream: StreamState) -> Operation:
+    """Queue a copy between device or pinned arrays, without waiting for it."""
     _check_alike("copy_from", target, source)
     is_same = target.address == source.address
     if target.overlaps(source) and not is_same:
         raise ValueError("copy_from: source and target overlap; copy through a temporary array")
-    if target.device is None and source.device is None:  # no device's copy engine does host to host
+    if target.device is None and source.device is None:  # a device's copy engine cannot copy from host to host
 
         def make_call(view: Viewer) -> HostCall:
             return HostCall(np.copyto, (view(target, True), view(source, False)))
@@ -62,13 +65,14 @@ def _copy_queued(target: ArraySpan, source: ArraySpan, stream: StreamState) -> O
 
 
 def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState) -> None:
+    """Copy from pageable memory in stream order. It waits, since the caller may change `values` once it returns."""
     services = stream.runtime.services
     if services.has_host_access or target.device is None or not target.nbytes:
         operation = run_on_host(
             "copy_from", stream, (), (target,), lambda view: HostCall(np.copyto, (view(target, True), values))
         )
     else:
-        # Ordinary memory is pageable, and an asynchronous copy from it is undefined.
+        # An asynchronous copy from pageable memory is undefined, so the values go through pinned memory.
         staging = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
         staging.borrow(writable=True)[...] = values
         operation = _copy_queued(target, staging, stream)
@@ -76,7 +80,7 @@ def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState
 
 
 def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
-    """Copy to ordinary memory in stream order, and wait for it."""
+    """Copy to pageable memory in stream order, and wait for it."""
     stream_state = resolve_stream("numpy", stream, (source,))
     if out is None:
         out = np.empty(source.shape, source.dtype)
@@ -95,7 +99,10 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
 
 
 def write_now(target: ArraySpan, values: np.ndarray[Any, Any]) -> None:
-    """Write device memory at once, past every stream. `values` has the target's shape, or is 0-d."""
+    """Write device memory synchronously, outside every stream. `values` has the target's shape, or is 0-d.
+
+    The race checker does not see the write unless the caller announces it.
+    """
     if not target.nbytes:
         return
     assert target.device is not None
@@ -115,7 +122,7 @@ def write_now(target: ArraySpan, values: np.ndarray[Any, Any]) -> None:
 
 
 def read_now(source: ArraySpan) -> np.ndarray[Any, Any]:
-    """Read device memory at once, past every stream."""
+    """Read device memory synchronously, outside every stream and unseen by the race checker."""
     assert source.device is not None
     source.allocation.check_live()
     data = np.empty(source.shape, source.dtype)

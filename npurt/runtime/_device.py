@@ -1,4 +1,4 @@
-"""Devices."""
+"""The public `Device`, which makes arrays and streams and controls its allocator."""
 
 from __future__ import annotations
 
@@ -366,6 +366,7 @@ class Device:
         self._allocator().set_fraction(float(fraction))
 
     def _enter(self) -> DeviceState:
+        """Begin a public call on this device, and return the engine's state for it."""
         self._state.runtime.enter()
         return self._state
 
@@ -374,5 +375,6 @@ class Device:
 
 
 def _initialize(span: ArraySpan, values: np.ndarray[Any, Any]) -> None:
+    """Fill a new array from the host, and tell the race checker that it has been written."""
     span.note_host_access("initialization", is_write=True)
     write_now(span, values)

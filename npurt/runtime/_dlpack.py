@@ -1,4 +1,8 @@
-"""DLPack through NumPy, which has no bfloat16: such tensors pass as uint16, with the type code patched."""
+"""DLPack import and export, through NumPy.
+
+NumPy's DLPack support has no bfloat16. Such tensors pass through NumPy as uint16, and the type code in the capsule is
+patched on the way in or out.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _type_code(capsule: object) -> ctypes.c_uint8:
+    """Return the dtype code inside a DLPack capsule, as a reference through which it can be changed."""
     name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSET:
         raise BufferError(f"__dlpack__ returned a capsule named {name!r}, which is not an unused tensor")
@@ -28,6 +33,7 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 
 def export_capsule(view: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
+    """Return a DLPack capsule for `view`. Options that are `None` are left out, since NumPy 1 lacks most of them."""
     options = {key: value for key, value in options.items() if value is not None}
     if not is_bfloat16(view.dtype):
         return view.__dlpack__(**options)
@@ -37,7 +43,7 @@ def export_capsule(view: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
 
 
 class _Bfloat16Adapter:
-    """Presents a producer to NumPy, with bfloat16 as uint16."""
+    """A DLPack producer that wraps another and relabels bfloat16 as uint16, so that NumPy accepts it."""
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
@@ -56,8 +62,8 @@ class _Bfloat16Adapter:
 
 
 def import_tensor(producer: Any) -> np.ndarray[Any, Any]:
-    """View a producer's host memory."""
-    for method in ("detach", "resolve_conj", "resolve_neg"):  # PyTorch keeps some of a value in flags
+    """Return a NumPy view of a DLPack producer's host memory."""
+    for method in ("detach", "resolve_conj", "resolve_neg"):  # PyTorch cannot export autograd or lazy views
         if hasattr(producer, method):
             producer = getattr(producer, method)()
     adapter: Any = _Bfloat16Adapter(producer)

@@ -24,7 +24,11 @@ def run_on_host(
     writes: Sequence[ArraySpan],
     make_call: Callable[[Viewer], HostCall],
 ) -> Operation:
-    """Queue the call that `make_call` builds from views of the spans. It sees the old contents of `writes` too."""
+    """Queue a Python call that reads and writes arrays through NumPy views, and return its operation.
+
+    `make_call` builds the call from a function that gives each span's view. If the host cannot address device memory,
+    the views are of staging buffers. Either way, a view of one of `writes` starts with the array's current contents.
+    """
     if stream.runtime.services.has_host_access:
         operation = Operation(name, call_site(), stream, reads, writes, (make_call(ArraySpan.borrow),))
     else:
@@ -46,7 +50,7 @@ def _staged(
     for span in (*reads, *writes):
         span.allocation.check_live()
     staging_buffers = {
-        # A stage keeps the device's alignment, so that views of every dtype stay aligned in it.
+        # Each range starts at an aligned device address, so views of every dtype stay aligned in its buffer.
         start: allocate_pinned(runtime, runtime.services.staging_allocator, (end - start,), np.dtype(np.uint8))
         for start, end in _merged([span for span in (*reads, *writes) if span.device and span.nbytes])
     }
@@ -58,7 +62,7 @@ def _staged(
         return span
 
     def view(span: ArraySpan, writable: bool) -> np.ndarray[Any, Any]:
-        # It is exported, since a traceback can keep the view for longer than the driver would keep its memory.
+        # The view is exported and not borrowed, since a traceback can keep it after the operation has ended.
         result = on_host(span).export() if span.nbytes else np.empty(span.shape, span.dtype)
         result.setflags(write=writable)
         return result

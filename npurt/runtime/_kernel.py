@@ -19,6 +19,8 @@ from npurt.runtime._stream import Stream, resolve_stream
 
 
 class Kernel(Protocol):
+    """What `kernel` returns: a callable that queues the decorated function on `stream`."""
+
     def __call__(self, *args: Any, stream: Stream | None = None, **kwargs: Any) -> None: ...
 
 
@@ -65,7 +67,10 @@ def kernel(
 
 
 class _Parameters:
-    """Tells which arguments of a call are written, and remembers it for each form of call."""
+    """A kernel's signature, which tells which arguments of a call are written.
+
+    Binding a signature is slow, so the answer is cached for each count of positional arguments and list of keywords.
+    """
 
     def __init__(self, function: Callable[..., object], name: str, writes: frozenset[str]) -> None:
         self._signature = inspect.signature(function)
@@ -96,6 +101,7 @@ class _Parameters:
 
 
 def _make_kernel(function: Callable[..., object], written_names: frozenset[str]) -> Kernel:
+    """Check the function once, and return the wrapper that queues it."""
     if not callable(function):
         raise TypeError(f"kernel decorates a function, not {describe(function)}; write @npurt.kernel(writes=[...])")
     name = f"kernel {getattr(function, '__name__', type(function).__name__)}"
@@ -120,6 +126,7 @@ def _launch(
     kwargs: dict[str, Any],
     stream: Stream | None,
 ) -> None:
+    """Queue one call of a kernel. `written` holds the positions and keywords of the arguments that it writes."""
     reads: list[ArraySpan] = []
     writes: list[ArraySpan] = []
     for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
@@ -147,6 +154,7 @@ def _launch(
 
 
 def _run(running: set[int], function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+    """Run a kernel's function. Its thread is in `running` meanwhile, so that its calls to npurt are refused."""
     thread = threading.get_ident()
     running.add(thread)
     try:

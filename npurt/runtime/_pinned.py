@@ -89,6 +89,11 @@ class PinnedArray(Buffer):
         return view.astype(view.dtype if dtype is None else dtype, copy=bool(copy))
 
     def _note_access(self, index: Any, *, is_write: bool) -> None:
+        """Tell the race checker which bytes an index expression touches.
+
+        A contiguous selection is given as a range. Any other needs a mask as large as the array, so that is built
+        only if the checker finds a possible conflict.
+        """
         span = self._live_span()
         if not span.runtime.services.observers.host_accessed:
             return

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class NotPicklable:
-    """A base for objects that mean nothing in another process."""
+    """A base for objects that mean nothing in another process, and so refuse to be pickled or copied."""
 
     __slots__ = ()
 
@@ -109,6 +109,7 @@ class Event(NotPicklable):
         return first.event.elapsed_ms(last.event)
 
     def _timed_record(self, role: str) -> RecordedEvent:
+        """Return the latest record, which must be timed and reached. `role` names the event in messages."""
         if not self._timing:
             raise ValueError(f"elapsed_ms: the {role} event has no timing; use stream.record(timing=True)")
         if self._recorded is None:
@@ -270,12 +271,14 @@ class Stream(NotPicklable):
         self._state.close("Stream.close")
 
     def _enter(self) -> StreamState:
+        """Begin a public call on this stream, and return the engine's state for it."""
         self._state.runtime.enter()
         self._state.check_not_closed()
         return self._state
 
 
 def new_stream(stream_state: StreamState, *, is_default: bool = False) -> Stream:
+    """Make the public stream for a state. It bypasses `__init__`, which exists only to refuse users."""
     stream = object.__new__(Stream)
     stream._is_default = is_default
     stream._state = stream_state
@@ -285,7 +288,10 @@ def new_stream(stream_state: StreamState, *, is_default: bool = False) -> Stream
 def resolve_stream(
     name: str, stream: Stream | None, spans: Iterable[ArraySpan], device: DeviceState | None = None
 ) -> StreamState:
-    """Return the stream for an operation: `stream`'s or the default one, on the device of all its arrays."""
+    """Return the stream that an operation runs on: `stream`, or else the default stream of its device.
+
+    The stream, the device arrays among `spans`, and `device` if it is given must all be of one device.
+    """
     stream_state = None
     if stream is not None:
         if not isinstance(stream, Stream):
@@ -312,6 +318,7 @@ def resolve_stream(
 
 
 def _refuse_mixture(name: str, first: str, device: DeviceState, second: str, other: DeviceState) -> NoReturn:
+    """Raise for an operation that names two devices. If one is of an ended or outer runtime, the error says that."""
     device.runtime.enter()
     other.runtime.enter()
     if device.runtime is not other.runtime:

@@ -54,6 +54,7 @@ def fresh_runtime(**settings: object) -> Iterator[None]:
 
 
 def _variable(name: str) -> str:
+    """Return the environment variable that a keyword of `fresh_runtime` stands for."""
     known = Settings.variables()
     variable = known.get(name.lower(), name.upper())
     if variable not in known.values() and not variable.startswith(("ASCEND_", "HCCL_", "PYTORCH_")):

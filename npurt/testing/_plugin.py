@@ -23,19 +23,21 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    """Note whether the test passed, which the teardown of `npurt_runtime` cannot otherwise tell."""
     outcome = yield
     item.stash[_HAS_PASSED] = outcome.excinfo is None
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    lost = take_lost_errors()  # from tests that used npurt without the fixtures
+    """Fail the session for errors that nothing waited for, in tests that used npurt without the fixtures."""
+    lost = take_lost_errors()
     print_lost_errors(lost)
     if lost and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 class _TestFailed(Exception):
-    """Ends the runtime of a failed test without waiting for its work."""
+    """Raised through `fresh_runtime` after a failed test, so that the runtime ends without waiting for peers."""
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
             runtime = current_runtime()
             yield
             if not request.node.stash.get(_HAS_PASSED, False):
-                raise _TestFailed  # its traceback holds its arrays, so a leak would mean nothing
+                raise _TestFailed  # the failure's traceback holds the test's arrays, which would look like leaks
             request.node.funcargs.clear()  # pytest keeps other fixtures' values there until teardown is over
             leaks = _find_leaks(runtime)
     except _TestFailed:
@@ -69,6 +71,8 @@ def npurt_runtime(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 def _find_leaks(runtime: Runtime) -> list[str]:
+    """Describe each allocation and open communicator that is still alive after a garbage collection."""
+
     def survivors() -> list[str]:
         runtime.allocations.collect()
         return [

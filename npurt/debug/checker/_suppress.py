@@ -1,4 +1,4 @@
-"""Silencing one finding of the race checker."""
+"""Suppressing the race checker's findings for a block of code."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from npurt.engine import Span
 from npurt.runtime import Buffer, describe
 
 _blocks: ContextVar[tuple[list[Span], ...]] = ContextVar("npurt suppressions", default=())
+"""The spans of each open `suppress` block. An empty list suppresses everything."""
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def suppress(*arrays: Buffer) -> Iterator[None]:
 
 
 def is_suppressed(start: int = 0, end: int = 0) -> bool:
-    """Return whether to keep quiet about a range of addresses, or about a finding that has none."""
+    """Return whether a finding about a range of addresses is suppressed. Pass no range for a finding without one."""
     return any(
         not spans or any(span.address <= start < end <= span.address + span.nbytes for span in spans)
         for spans in _blocks.get()

@@ -1,4 +1,7 @@
-"""The trace file: Chrome's JSON format, which every rank of a job adds to as it ends."""
+"""Writing and reading the trace file, which is in Chrome's JSON format.
+
+All ranks of a job share one file. Each process merges its events into it, under a file lock, when its runtime ends.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ _OPENING = b'{"traceEvents"'
 
 
 class Process(NamedTuple):
-    """What one device did: the events of each stream, in microseconds after `origin`."""
+    """The events of one device, by stream, which the viewer shows as a process.
+
+    Their times are microseconds after `origin`, which is itself in microseconds since the epoch.
+    """
 
     name: str
     order: int
@@ -26,6 +32,8 @@ class Process(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """One operation in a trace, with its times in microseconds."""
+
     name: str
     start: float
     end: float
@@ -33,12 +41,15 @@ class Slice(NamedTuple):
 
 
 class Track(NamedTuple):
+    """The operations of one stream in a trace."""
+
     process: str
     stream: str
     slices: list[Slice]
 
 
 def check_writable(path: str) -> None:
+    """Raise `ConfigError` if the trace cannot be written there, or would replace a file that is not JSON or a trace."""
     folder = os.path.dirname(path)
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise ConfigError(f"NPURT_TRACE={path!r} cannot be written; name a file in a folder that exists")
@@ -49,7 +60,7 @@ def check_writable(path: str) -> None:
 
 
 def append_to_trace(path: str, processes: Sequence[Process]) -> None:
-    """Add to what other ranks of this job have written, and replace what an earlier job left."""
+    """Add processes to the trace. What this job's other ranks wrote is kept, and an earlier job's is replaced."""
     try:
         with open(path, "a+", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -68,6 +79,7 @@ def append_to_trace(path: str, processes: Sequence[Process]) -> None:
 
 
 def _merged(events: list[dict[str, Any]], origin: int | None, processes: Sequence[Process]) -> str:
+    """Return the JSON for the file's `events` together with new processes, all timed from the earliest origin."""
     origins = [process.origin for process in processes] + ([] if origin is None else [origin])
     earliest = min(origins, default=None)
     for event in events:
@@ -92,7 +104,7 @@ def _merged(events: list[dict[str, Any]], origin: int | None, processes: Sequenc
 
 
 def read_trace(path: str) -> list[Track]:
-    """Return a trace's tracks, by rank. Raises `ValueError` for a file that is not a trace."""
+    """Return a trace's tracks in rank order. Raise `ValueError` for a file that is not a trace."""
     try:
         with open(path, "rb") as file:
             trace = json.load(file)

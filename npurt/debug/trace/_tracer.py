@@ -1,4 +1,4 @@
-"""The timeline: timing events around every operation, so it works on any driver."""
+"""The observer that records a timeline. It uses only timing events, so it works on any driver that has those."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ from npurt.driver import Capability, DriverEvent, Label, format_site
 from npurt.engine import DeviceState, Observer, Operation, StreamState, Timestamp, call_site
 
 _BACKLOG = 256
-"""How many operations of a stream may hold events before the finished ones are read; hardware has few."""
+"""How many operations of a stream may hold events before the finished ones are read. Hardware has few events."""
 
 
 class _Clock:
-    """Turns a device's events into microseconds since the epoch."""
+    """The mapping from a device's timing events to wall-clock time, which lines up the ranks in a trace.
+
+    Events give only differences, so one reference event is timed against the host's clock. Of several tries, the one
+    with the shortest round trip is kept. `origin` is its time in microseconds since the epoch.
+    """
 
     def __init__(self, device: DeviceState) -> None:
         device.runtime.require(Capability.EVENT_TIMING, "NPURT_TRACE")
@@ -37,11 +41,12 @@ class _Clock:
         _, self.origin, self._event = min(samples, key=lambda sample: sample[0])
 
     def since_origin(self, event: DriverEvent) -> float:
+        """Return the microseconds from `origin` to an event that has been reached."""
         return self._event.elapsed_ms(event) * 1000
 
 
 class _Track:
-    """One stream's operations, in order."""
+    """The trace entries of one stream, in order, with the events of those whose times are not yet known."""
 
     def __init__(self, clock: _Clock) -> None:
         self.clock = clock
@@ -51,12 +56,15 @@ class _Track:
         self.unread: deque[tuple[dict[str, Any], DriverEvent, DriverEvent]] = deque()
 
     def read_finished(self) -> None:
+        """Fill in the times of the finished operations, and drop their events. It does not block."""
         while self.unread and self.unread[0][2].query():
             entry, start, end = self.unread.popleft()
             entry.update(ts=self.clock.since_origin(start), dur=start.elapsed_ms(end) * 1000)
 
 
 class Tracer(Observer):
+    """An observer that records an event before and after each operation, and writes the trace when it is closed."""
+
     def __init__(self, path: str) -> None:
         check_writable(path)
         self._path = path
@@ -101,6 +109,7 @@ class Tracer(Observer):
             self._ranks.setdefault(stream.device, comm_info.rank)
             pairs = [("s", comm_info.rank, peer) for peer in comm_info.sends]
             for phase, source, target in pairs + [("f", peer, comm_info.rank) for peer in comm_info.receives]:
+                # Both ranks derive the same arrow id, from the route and the count of transfers on it so far.
                 route = (comm_info.communicator, source, target)
                 self._transfers[phase, route] += 1
                 digest = hashlib.sha256(repr((route, self._transfers[phase, route])).encode()).digest()
@@ -116,7 +125,8 @@ class Tracer(Observer):
         events = {stream: [entry for entry in track.slices if "ts" in entry] for stream, track in self._tracks.items()}
         for stream, entry, phase, name, identity in self._arrow_ends:
             if "ts" in entry:
-                # An end binds to the slice around it. A wait runs from an end to a start, a send the other way.
+                # The viewer attaches an arrow to the slice that contains its time. A wait's arrow goes from the end of
+                # one slice to the start of another, and a transfer's from the send's start to the receive's end.
                 is_late = (phase == "s") == (name == "wait")
                 moment = entry["ts"] + entry["dur"] * (0.999 if is_late else 0.001)
                 events[stream].append({"ph": phase, "name": name, "cat": name, "id": identity, "ts": moment, "bp": "e"})
@@ -134,7 +144,7 @@ class Tracer(Observer):
         append_to_trace(self._path, processes)
 
     def _add_wait_arrows(self) -> None:
-        """Join the last operation before each awaited timestamp to the first one after the wait."""
+        """Add an arrow for each stream wait, from the last operation waited for to the first one after the wait."""
         for source, reached, target, position in self._waits:
             if source in self._tracks and target in self._tracks:
                 before, after = self._tracks[source], self._tracks[target]

@@ -1,5 +1,5 @@
-"""What defines a driver. `npurt conformance` runs it; no test here looks at a driver's name."""
+"""The tests that every driver must pass, which `npurt conformance` runs. None of them looks at a driver's name."""
 
 from npurt.driver import bfloat16
 
-bfloat16()  # after this NumPy knows the name too
+bfloat16()  # registers the dtype, so that the tests can pass "bfloat16" to NumPy

@@ -1,4 +1,7 @@
-"""Every communication, checked against NumPy by one rank's program. Any launcher can run these."""
+"""A check of each communication operation against NumPy.
+
+Each check is the program of one rank and needs only a communicator, so it can run under any launcher.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ def _expect(actual: Array | None, expected: Values) -> None:
 
 
 def _reductions(inputs: Values) -> dict[Any, Values]:
+    """Return the expected result of each reduction that is checked for the inputs' dtype."""
     dtype = inputs.dtype
     skipped = {"c": ("min", "max")}.get(dtype.kind, ("prod",) if dtype.name in ("bfloat16", "int16") else ())
     results = {op: ufunc.reduce(inputs, dtype=dtype) for op, ufunc in _UFUNCS.items() if op not in skipped}
@@ -128,7 +132,7 @@ def asynchronous(comm: Communicator, dtype: str, size: int) -> None:
     x, out = comm.device.asarray(inputs[comm.rank]), comm.device.empty(size, dtype)
     comm.batch_isend_irecv(sends=[(x, after)], recvs=[(out, before)]).wait()
     _expect(out, inputs[before])
-    if comm.size > 1 and comm.rank == 0:  # single transfers meet the parts of a batch, in either order
+    if comm.size > 1 and comm.rank == 0:  # single transfers match the parts of a batch, in either order
         comm.irecv(out, 1)
         comm.isend(x, 1).synchronize()
         _expect(out, inputs[1])

@@ -1,3 +1,5 @@
+"""The conformance suite's fixtures, and its rules for skipping what a driver or chip declares that it lacks."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
@@ -17,6 +19,7 @@ def _require(capability: Capability) -> None:
 
 @pytest.fixture(autouse=True)
 def _needs(request: pytest.FixtureRequest, npurt_runtime: None) -> None:
+    """Give every test a fresh runtime, and skip it if the driver lacks a capability in its `needs` marker."""
     for marker in request.node.iter_markers("needs"):
         for capability in marker.args:
             _require(capability)
@@ -24,6 +27,7 @@ def _needs(request: pytest.FixtureRequest, npurt_runtime: None) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call() -> Generator[None, None, None]:
+    """Skip a test that meets a declared limit of the chip. Any other `UnsupportedError` is a failure."""
     try:
         return (yield)
     except npurt.UnsupportedError as error:
@@ -50,7 +54,7 @@ def other(device: npurt.Device) -> npurt.Stream:
 
 @pytest.fixture
 def ranks(npurt_spawn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """Run a function on some ranks, or skip where there are too few devices."""
+    """Return a function that runs a program on thread ranks, and skips the test if there are too few devices."""
     _require(Capability.COMMUNICATION)
 
     def run(function: Callable[..., Any], size: int, *args: object) -> list[Any]:
