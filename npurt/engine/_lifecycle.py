@@ -6,18 +6,13 @@ import atexit
 import os
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from npurt.driver import Label
-from npurt.engine._call_site import call_site
-from npurt.engine._failure import summarize_error
 from npurt.engine._runtime import Runtime
-from npurt.errors import NpurtError, WaitTimeoutError
+from npurt.engine._shutdown import shut_down, take_failures_soon
+from npurt.errors import NpurtError
 
-_GRACE = 1.0
 _FORKED = (
     "this process was made by fork after its parent had used a device, and streams do not survive fork; "
     "start it with npurt.spawn, or with multiprocessing's 'spawn' method"
@@ -27,7 +22,7 @@ _lock = threading.Lock()
 _current: Runtime | None = None
 _hooked_pid = 0
 lost_at_exit: list[NpurtError] = []
-"""What `npurt run` looks at to fail the job."""
+"""The errors that nobody had waited for at exit. `npurt run` fails the job if there are any."""
 after_crash: set[Callable[[], None]] = set()
 """Called at exit after an uncaught exception, once the peers have been told."""
 
@@ -52,6 +47,7 @@ def replace_runtime(runtime: Runtime | None) -> Runtime | None:
 
 
 def _hook_exit() -> None:
+    """Arrange for `_at_exit` to run, once in each process that starts a driver."""
     global _hooked_pid
     if _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
@@ -101,88 +97,12 @@ def end_runtime(cause: BaseException | None = None) -> list[NpurtError]:
     runtime = _current
     if runtime is None or runtime.ended is not None:
         return []
-    lost: list[NpurtError] = []
     try:
-        if runtime.is_started:
-            _wind_down(runtime, cause, lost)
+        return shut_down(runtime, cause) if runtime.is_started else []
     finally:
         runtime.ended = "this object belongs to an npurt runtime that has ended; make it again in the current one"
-    return lost
-
-
-def _wind_down(runtime: Runtime, cause: BaseException | None, lost: list[NpurtError]) -> None:
-    @contextmanager
-    def carrying_on() -> Iterator[None]:
-        try:
-            yield
-        except NpurtError as error:
-            lost.append(error)
-
-    def release(resources: list[Callable[[], None]]) -> None:
-        for resource in resources:
-            with carrying_on():
-                resource()
-
-    def drain(seconds: float) -> bool:
-        deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2)
-        label = Label("the end of the program", call_site())
-        with carrying_on():
-            return all(stream.drain(max(deadline - time.monotonic(), 0), label) for stream in runtime.streams())
-        return False
-
-    is_idle = False
-    reason = "gave up on its unfinished work at exit" if cause is None else f"raised {summarize_error(cause)}"
-    try:
-        if cause is None:
-            # A peer that waits on an idle communicator should hear at once that nothing more will come.
-            release([comm.release for comm in list(runtime.communicators) if comm.is_idle()])
-            timeout = 0.0
-            with carrying_on():
-                timeout = max([runtime.settings.timeout, *(comm.timeout for comm in runtime.communicators)])
-            is_idle = drain(timeout + _GRACE)
-            if not is_idle and not lost:
-                lost.append(WaitTimeoutError(f"queued work was still unfinished {timeout:g} s after the program ended"))
-    finally:
-        if not is_idle:
-            for comm in list(runtime.communicators):
-                comm.abort(reason)
-    is_idle = is_idle or drain(_GRACE)
-    runtime.cleanup.close(10 * _GRACE * is_idle)
-
-    lost += _take_failures(runtime)
-    release([observer.close for observer in runtime.services.started_observers])
-    release([comm.release for comm in list(runtime.communicators)])
-    if is_idle:
-        release([lambda: _free_memory(runtime)])
-    release([stream.release for stream in runtime.streams()])
-    release([runtime.driver.close])
 
 
 def take_lost_errors() -> list[NpurtError]:
     """Let queued work run for a moment, and take the errors that nobody waited for. The runtime goes on."""
-    if _current is None or _current.ended is not None:
-        return []
-    deadline = time.monotonic() + _GRACE
-    for stream in _current.streams():
-        stream.drain(max(deadline - time.monotonic(), 0))
-    return _take_failures(_current)
-
-
-def _take_failures(runtime: Runtime) -> list[NpurtError]:
-    lost = []
-    for stream in runtime.streams():
-        for failure in list(stream.failures):
-            was_reported = runtime.failures.was_reported(failure.cause)
-            error = runtime.failures.take(failure)
-            if error is not None and not was_reported:
-                lost.append(error)
-    return lost
-
-
-def _free_memory(runtime: Runtime) -> None:
-    """Give back everything but what a NumPy or DLPack view can still reach."""
-    for allocation in runtime.allocations.all():
-        if not allocation.has_views():
-            allocation.drop()
-    runtime.allocations.collect()
-    runtime.services.empty_caches()
+    return [] if _current is None or _current.ended is not None else take_failures_soon(_current)
