@@ -54,6 +54,13 @@ def test_the_cpu_driver_conforms_with_nothing_skipped():
     assert re.search(r"\n\d+ passed in", run_cleanly(*NPURT, "conformance"))
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    tracked = [str(path) for top in ("npurt", "drivers", "tests", "docs") for path in (ROOT / top).rglob("*")]
+    named = re.findall(r"`([\w/.-]+(?:\.py|\.txt|\.md)|\w+/[\w/.-]*)`", (ROOT / "docs/architecture.md").read_text())
+    missing = [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in tracked)]
+    assert len(named) > 20 and [name for name in missing if not (ROOT / name).exists()] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
