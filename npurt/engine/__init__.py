@@ -17,7 +17,7 @@ from npurt.engine._lifecycle import (
 from npurt.engine._observer import HostAccess, Observer
 from npurt.engine._operation import CommInfo, Operation
 from npurt.engine._resource import Resource
-from npurt.engine._runtime import Participant, Runtime
+from npurt.engine._runtime import CommunicatorRank, Runtime
 from npurt.engine._scheduling import CallOrder, enqueue, stream_wait
 from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
@@ -30,6 +30,7 @@ __all__ = [
     "Clock",
     "CommInfo",
     "Command",
+    "CommunicatorRank",
     "Copy",
     "CreateWindow",
     "DeviceState",
@@ -39,7 +40,6 @@ __all__ = [
     "Observer",
     "Operation",
     "Owner",
-    "Participant",
     "RecordedEvent",
     "Resource",
     "RunCollective",

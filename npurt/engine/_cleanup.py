@@ -11,6 +11,8 @@ from npurt.errors import NpurtError
 
 
 class DeferredCleanup:
+    """Runs each clean-up on a short-lived thread, and keeps track of them so that none outlasts the driver."""
+
     def __init__(self) -> None:
         self.is_closed = False
         """Once set, nothing more starts: the runtime's end releases whatever is left."""
@@ -27,9 +29,9 @@ class DeferredCleanup:
         def run() -> None:
             try:
                 with contextlib.suppress(NpurtError):  # what is left is released, or reported, at the end
-                    for operation in steps:
+                    for step in steps:
                         if not self.is_closed:
-                            operation()
+                            step()
             finally:
                 finish()
 
@@ -41,8 +43,8 @@ class DeferredCleanup:
             except RuntimeError:  # no thread can start while the interpreter exits
                 finish()
 
-    def close(self, patience: float) -> None:
-        """Wait up to `patience` seconds for each operation that has begun, so that none outlasts its driver."""
+    def close(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for each clean-up that has begun, and start no more."""
         self.is_closed = True
         for done in list(self._running):
-            done.acquire(timeout=patience)
+            done.acquire(timeout=timeout)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from npurt.engine._stream_state import StreamState
 
 
-class Participant(Protocol):
+class CommunicatorRank(Protocol):
     """One rank of a communicator, as far as the engine needs to know it: to name devices, and to end at exit."""
 
     device: DeviceState
@@ -43,7 +43,7 @@ class Runtime:
         self.settings = Settings()
         self.lock = threading.RLock()
         """Guards the creation of `services` and of devices, and each device's list of streams."""
-        self.communicators: list[Participant] = []
+        self.communicators: list[CommunicatorRank] = []
         """Those not yet released, oldest first. Each adds and removes itself."""
         self.allocations = AllocationTable(self)
         self.cleanup = DeferredCleanup()

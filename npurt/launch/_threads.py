@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from npurt.comm import Communicator, RootInfo
-from npurt.engine import Participant, current_runtime, print_lost_errors, summarize_error
+from npurt.engine import CommunicatorRank, current_runtime, print_lost_errors, summarize_error
 from npurt.errors import CommError, KernelError, NpurtError
 from npurt.launch._workers import Outcome
 from npurt.runtime import Device
@@ -75,7 +75,7 @@ class ThreadWorkers:
         else:
             self._outcomes.put(Outcome(rank, value))
 
-    def _communicators(self, rank: int) -> list[Participant]:
+    def _communicators(self, rank: int) -> list[CommunicatorRank]:
         """Return the communicators that the rank's thread has made, including the one that `spawn` gave it."""
         threads = self._threads[rank : rank + 1]
         return [comm for comm in list(self._runtime.communicators) if comm.creator in threads]

@@ -1,4 +1,4 @@
-"""Caching allocators: bookkeeping over the seam, with torch_npu's rules and statistics. Internal."""
+"""Caching allocators: bookkeeping over a driver's memory, with torch_npu's rules and statistics. Internal."""
 
 from npurt.memory._blocks import round_up
 from npurt.memory._device import DeviceAllocator

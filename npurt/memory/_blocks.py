@@ -16,7 +16,7 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-class Timeline(Protocol):
+class StreamProgress(Protocol):
     """What an allocator needs to know of a stream, whose work is numbered by position."""
 
     @property
@@ -26,7 +26,7 @@ class Timeline(Protocol):
     @property
     def is_closed(self) -> bool: ...
 
-    def follows(self, other: Timeline, position: int) -> bool:
+    def follows(self, other: StreamProgress, position: int) -> bool:
         """Return whether work queued here from now on runs after that position of `other`."""
 
     def has_completed(self, position: int) -> bool:
@@ -37,7 +37,7 @@ class Timeline(Protocol):
 
 
 class State(enum.Enum):
-    """The values are the names that PyTorch's memory viewer expects."""
+    """What a block is used for. The values are the names that PyTorch's memory viewer expects."""
 
     USED = "active_allocated"
     PENDING = "active_pending_free"
@@ -49,7 +49,7 @@ USED, PENDING, FREE, HOLE = State  # looking a member up on its class costs as m
 
 
 class Extent:
-    """What every allocator hands out."""
+    """A range of addresses that an allocator hands out."""
 
     __slots__ = ("address", "size", "state", "waits")
 
@@ -62,9 +62,9 @@ class Extent:
 
 
 class Block(Extent):
-    """One tile of a segment. A hole is a stretch of an expandable segment with no memory behind it."""
+    """One piece of a segment, linked to its neighbours. A hole is a stretch of an expandable segment with no memory behind it."""
 
-    __slots__ = ("born", "busy_until", "next", "pool", "previous", "requested", "site")
+    __slots__ = ("busy_until", "freed_at_search", "next", "pool", "previous", "requested", "site")
 
     def __init__(self, pool: Pool, address: int, size: int, state: State) -> None:
         self.address = address
@@ -78,8 +78,8 @@ class Block(Extent):
         self.site: Site | None = None
         self.busy_until = 0
         """While free: the position up to which the pool's stream may still use it."""
-        self.born = 0
-        """While free: the number of searches that came before, from which its age follows."""
+        self.freed_at_search = 0
+        """While free: how many searches of the large pools came before it was freed, which gives its age."""
 
     @property
     def is_whole_segment(self) -> bool:
@@ -87,10 +87,12 @@ class Block(Extent):
 
     @property
     def is_idle(self) -> bool:
+        """Whether no queued work uses this free block, so that the driver may have it back."""
         stream = self.pool.stream
         return stream is None or stream.has_completed(self.busy_until)
 
     def onwards(self) -> Iterator[Block]:
+        """Iterate over this block and those behind it in its segment."""
         block: Block | None = self
         while block is not None:
             yield block
@@ -103,7 +105,7 @@ class Pool:
     `put` indexes a block as free or as a hole, according to its `state`, and `remove` takes it out again.
     """
 
-    def __init__(self, stream: Timeline | None, is_small: bool) -> None:
+    def __init__(self, stream: StreamProgress | None, is_small: bool) -> None:
         self.stream = stream
         self.is_small = is_small
         self.segments: dict[int, Block] = {}

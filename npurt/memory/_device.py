@@ -9,7 +9,7 @@ from typing import Any
 from npurt.config import format_size
 from npurt.driver import Driver, Site
 from npurt.errors import OutOfMemoryError
-from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Pool, Timeline, round_up
+from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Pool, StreamProgress, round_up
 from npurt.memory._device_ledger import DeviceLedger
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, UNLIMITED, AllocatorOptions
@@ -24,7 +24,12 @@ _ABANDONED_BYTES, _ABANDONED_POOLS = 256 * MIB, 64
 
 
 class DeviceAllocator:
-    """Serves one device. Thread-safe, and never holds its lock while it waits for a stream."""
+    """The caching allocator of one device, with torch_npu's policy.
+
+    It takes segments from the driver and splits them into blocks. Each stream has a pool of small and one of large
+    blocks, and so has memory allocated with no stream. It is thread-safe, and never holds its lock while it waits for
+    a stream.
+    """
 
     def __init__(self, driver: Driver, device: int, options: AllocatorOptions) -> None:
         self._driver = driver
@@ -34,7 +39,7 @@ class DeviceAllocator:
         self._padding = driver.device_info(device).block_padding
         self._capacity = driver.mem_info(device)[1]
         self._lock = threading.Lock()
-        self._pools: dict[tuple[Timeline | None, bool], Pool] = {}
+        self._pools: dict[tuple[StreamProgress | None, bool], Pool] = {}
         self._pending = PendingFrees(self._complete_free, per_stream=True)
         self._large_searches = 0
         self._ledger = DeviceLedger(options)
@@ -50,7 +55,7 @@ class DeviceAllocator:
             ]
         self.set_fraction(options.per_process_memory_fraction)
 
-    def allocate(self, nbytes: int, stream: Timeline | None, site: Site) -> Block:
+    def allocate(self, nbytes: int, stream: StreamProgress | None, site: Site) -> Block:
         """Return a block for `nbytes` > 0 from the pool of `stream`, or from the pool of idle blocks."""
         size = self._round(nbytes)
         key = (stream, size <= _SMALL_BLOCK)
@@ -62,7 +67,7 @@ class DeviceAllocator:
             self._ledger.count_allocation(block)
             return block
 
-    def free(self, block: Block, uses: Mapping[Timeline, int]) -> None:
+    def free(self, block: Block, uses: Mapping[StreamProgress, int]) -> None:
         """Take back a block, given the last position at which each stream used it. Never waits."""
         with self._lock:
             self._ledger.count_free_request(block)
@@ -117,6 +122,7 @@ class DeviceAllocator:
         return self._find(pool, size)
 
     def _find(self, pool: Pool, size: int) -> Block | None:
+        """Return the cached block that would serve `size` bytes, if there is one."""
         if self._expanders:
             return Expander.find(pool, size)
         self._large_searches += not pool.is_small
@@ -156,7 +162,7 @@ class DeviceAllocator:
         size, before, after = block.size, block.previous, block.next
         absorbed = (before is not None and before.state is FREE) + (after is not None and after.state is FREE)
         block = pool.put(block)
-        block.born = self._large_searches
+        block.freed_at_search = self._large_searches
         if self._expanders:
             return
         if block.previous is not None or block.next is not None:
@@ -190,6 +196,7 @@ class DeviceAllocator:
         return block
 
     def _cost(self, pool: Pool, size: int) -> int:
+        """Return how many more bytes would be reserved to serve a block of `size`."""
         if self._expanders:
             return self._expanders[pool.is_small].cost(pool, size)
         if pool.is_small:
@@ -202,6 +209,7 @@ class DeviceAllocator:
         return self._cap is None or reserved <= self._cap
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
+        """Return a new free block of at least `size` bytes, or `None` if the driver or the cap refuses."""
         # While this thread waited for a stream, another may have made or dropped the pool.
         pool = self._pools.setdefault((pool.stream, pool.is_small), pool)
         cost = self._cost(pool, size)
@@ -217,7 +225,7 @@ class DeviceAllocator:
         return pool.put(pool.add_segment(address, cost, FREE))
 
     def _release_abandoned(self) -> None:
-        """Nothing can reuse what closed streams have cached, which torch_npu, closing none, never meets."""
+        """Release what closed streams have cached, once it is much. torch_npu never closes a stream."""
         closed = [pool for pool in self._pools.values() if pool.stream is not None and pool.stream.is_closed]
         if (
             sum(block.size for pool in closed for block in pool.free.at_least()) > _ABANDONED_BYTES
@@ -226,6 +234,7 @@ class DeviceAllocator:
             self._release_idle(block for block in self._releasable() if block.pool in closed)
 
     def _collect_garbage(self) -> None:
+        """Release the older free large segments while more is reserved than `garbage_collection_threshold`."""
         threshold = self._options.garbage_collection_threshold
         if threshold is None or self._cap is None:
             return
@@ -237,12 +246,13 @@ class DeviceAllocator:
             candidates = [block for block in self._free_segments(is_small=False) if block.is_idle]
             if not candidates:
                 break
-            births = sum(block.born for block in candidates)
+            total = sum(block.freed_at_search for block in candidates)
             for block in candidates:
-                if block.born * len(candidates) <= births:  # at least as old as the mean
+                if block.freed_at_search * len(candidates) <= total:  # at least as old as the mean
                     self._release(block)
 
     def _release_oversize(self, pool: Pool, size: int) -> bool:
+        """Release free segments above `max_split_size_mb`, and return whether that made room for `size` bytes."""
         limit = self._options.max_split_size
         self._wait_for(self._busy_streams(pool.free.at_least(limit)))
         oversize = [block for block in pool.free.at_least(limit) if block.is_whole_segment and block.is_idle]
@@ -255,6 +265,7 @@ class DeviceAllocator:
         return False
 
     def _flush(self) -> None:
+        """Wait for all work that holds cached memory, and give that memory back to the driver."""
         self._ledger.tallies["num_sync_all_streams"] += 1
         self._wait_for(self._pending.streams())
         self._pending.poll()
@@ -281,10 +292,10 @@ class DeviceAllocator:
                 yield from (b for b in pool.segments.values() if b.state is FREE and b.next is None)
 
     @staticmethod
-    def _busy_streams(blocks: Iterable[Block]) -> set[Timeline]:
+    def _busy_streams(blocks: Iterable[Block]) -> set[StreamProgress]:
         return {block.pool.stream for block in blocks if block.pool.stream is not None and not block.is_idle}
 
-    def _wait_for(self, streams: set[Timeline]) -> None:
+    def _wait_for(self, streams: set[StreamProgress]) -> None:
         if not streams:
             return
         self._lock.release()

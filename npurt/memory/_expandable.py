@@ -10,7 +10,7 @@ from npurt.memory._blocks import FREE, HOLE, Block, Pool, round_up
 
 
 class Expander:
-    """Grows and shrinks pools. `on_change` hears the pool, address and signed size of every step."""
+    """Grows and shrinks a pool's segments. `on_change` gets the pool, address and signed size of each change."""
 
     def __init__(
         self, memory: VirtualMemory, span: int, granule: int, on_change: Callable[[Pool, int, int], None]

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from npurt.config import format_size
 from npurt.driver import Driver
 from npurt.errors import OutOfMemoryError
-from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Extent, Pool, Timeline, round_up
+from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Extent, Pool, StreamProgress, round_up
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, AllocatorOptions
 from npurt.memory._pending import PendingFrees
@@ -21,7 +21,7 @@ _B = TypeVar("_B", bound=Extent)
 
 
 class HostAllocator(ABC, Generic[_B]):
-    """Serves all devices and streams. Thread-safe, and never waits for a stream."""
+    """An allocator of pinned memory, for all devices and streams. It is thread-safe, and never waits for a stream."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -51,7 +51,7 @@ class HostAllocator(ABC, Generic[_B]):
                 f"{format_size(self._owned_bytes.current)} pinned). Free pinned arrays, or wait for their copies."
             )
 
-    def free(self, block: _B, uses: Mapping[Timeline, int]) -> None:
+    def free(self, block: _B, uses: Mapping[StreamProgress, int]) -> None:
         with self._lock:
             self._pending.add(block, uses)
 
@@ -90,6 +90,8 @@ class HostAllocator(ABC, Generic[_B]):
 
 
 class _Bucket:
+    """The cached blocks of one power of two, with the counts of those in use."""
+
     def __init__(self, active_bytes: Total, active_blocks: Total) -> None:
         self.cached: list[Extent] = []
         self.active_bytes = Counter(active_bytes)

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from npurt.memory._blocks import PENDING, Extent, Timeline
+from npurt.memory._blocks import PENDING, Extent, StreamProgress
 
 _B = TypeVar("_B", bound=Extent)
 
 
 class PendingFrees(Generic[_B]):
-    """Calls `complete` on a block once every stream that used it is past it.
+    """The queues of freed blocks that wait for streams. `complete` gets a block once all of them are past it.
 
     As in torch_npu, the device keeps a queue for each stream and the host one for all.
     """
@@ -20,13 +20,13 @@ class PendingFrees(Generic[_B]):
     def __init__(self, complete: Callable[[_B], None], *, per_stream: bool) -> None:
         self._complete = complete
         self._per_stream = per_stream
-        self._queues: dict[Timeline | None, deque[tuple[Timeline, int, _B]]] = {}
+        self._queues: dict[StreamProgress | None, deque[tuple[StreamProgress, int, _B]]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def add(self, block: _B, uses: Mapping[Timeline, int], owner: Timeline | None = None) -> None:
-        """Take a freed block. Uses that `owner`, the only stream to reuse it, comes after do not count."""
+    def add(self, block: _B, uses: Mapping[StreamProgress, int], owner: StreamProgress | None = None) -> None:
+        """Take a freed block. Only `owner` will reuse it, so the uses that `owner` runs after are not waited for."""
         block.state = PENDING
         for stream, position in uses.items():
             if owner is not None and owner.follows(stream, position):
@@ -50,5 +50,5 @@ class PendingFrees(Generic[_B]):
             if not queue:
                 del self._queues[key]
 
-    def streams(self) -> set[Timeline]:
+    def streams(self) -> set[StreamProgress]:
         return {stream for queue in self._queues.values() for stream, _, _ in queue}

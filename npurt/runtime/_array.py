@@ -123,9 +123,11 @@ class Array(Buffer):
 def span_of(operation: str, name: str, array: object) -> ArraySpan:
     """Return the span of an argument that must be a live device array."""
     if not isinstance(array, Array):
-        hint = "; upload host data with device.asarray()" * (isinstance(array, list) or hasattr(array, "shape"))
+        hint = ""
         if isinstance(array, str | Stream):
             hint = "; options such as op= and stream= are keywords"
+        elif isinstance(array, list) or hasattr(array, "shape"):
+            hint = "; upload host data with device.asarray()"
         raise TypeError(f"{operation}: {name} must be an npurt.Array, not {describe(array)}{hint}")
     span = array._span
     span.allocation.check_live()
