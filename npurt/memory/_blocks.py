@@ -62,7 +62,7 @@ class Extent:
 
 
 class Block(Extent):
-    """One piece of a segment, linked to its neighbours. A hole is a stretch of an expandable segment with no memory behind it."""
+    """One piece of a segment, linked to its neighbours. A hole is a piece with no memory behind it."""
 
     __slots__ = ("busy_until", "freed_at_search", "next", "pool", "previous", "requested", "site")
 
