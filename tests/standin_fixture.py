@@ -8,7 +8,7 @@ import pytest
 
 from support import need_module, require, run
 
-SOURCES = Path(__file__).parent / "acl/standin"
+SOURCES = Path(__file__).parent / "drivers/acl/standin"
 RUNTIME = "core streams memory"
 LAYOUTS = {  # each library's sources, in link order
     81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": "communicators collectives"},
