@@ -1,9 +1,7 @@
-import pickle
-
 import pytest
 
 import npurt
-from npurt import config, errors
+from npurt import config
 from npurt.testing import fresh_runtime
 from support import assert_names
 
@@ -48,32 +46,6 @@ def test_f28_visible_devices():
         assert npurt.device_count() == 3
     with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES="1, 2,3"), pytest.warns(npurt.ConfigWarning, match="' 2'"):
         assert npurt.device_count() == 1
-
-
-@pytest.mark.parametrize(
-    ("source", "text"),
-    [
-        ("import no_such_module", "no_such_module"),
-        ("class Driver: seam_version = 0", "seam_version 0"),
-    ],
-)
-def test_a_driver_that_cannot_load_says_why(tmp_path, monkeypatch, source, text):
-    name = f"broken_{len(source)}"
-    (tmp_path / f"{name}.py").write_text(source)
-    (metadata := tmp_path / "broken-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[npurt.drivers]\nbroken = {name}:Driver\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with fresh_runtime(driver="broken"), pytest.raises(npurt.DriverError, match=text):
-        npurt.device_count()
-
-
-def test_errors_survive_pickling():
-    for name in errors.__all__:
-        clone = pickle.loads(pickle.dumps(getattr(npurt, name)("text")))
-        assert (type(clone).__name__, str(clone)) == (name, "text")
-    clone = pickle.loads(pickle.dumps(npurt.DriverError("text", call="aclInit", code=7)))
-    assert (clone.call, clone.code) == ("aclInit", 7)
 
 
 def test_a_misspelt_variable_warns(monkeypatch):

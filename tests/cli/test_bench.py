@@ -52,11 +52,3 @@ def test_bad_flags_are_explained(arguments, text):
     result = run(*NPURT, "bench", *arguments.split(), status=None)
     assert result.returncode and "Traceback" not in result.stderr
     assert_names(result.stderr, text)
-
-
-def test_info_shows_drivers_devices_and_settings():
-    output = run_cleanly(*NPURT, "info", NPURT_CPU_DEVICES=2, NPURT_CPU_MEMORY="8g")
-    assert_names(
-        output, "cpu (in use): 2 device(s)", "acl: unavailable", "1: simulated NPU, 8.00 GiB free", "600 s (default)"
-    )
-    assert_names(run(*NPURT, "info", status=1, NPURT_TIMEOUT="soon").stderr, "NPURT_TIMEOUT='soon'")

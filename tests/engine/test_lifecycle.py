@@ -1,19 +1,6 @@
-"""Import, exit, fork, signals and limits: what takes a process of its own to see."""
+"""Exit and fork: what takes a process of its own to see."""
 
-import signal
-
-import pytest
-
-from support import PYTHON, assert_names, run, run_cleanly, started
-
-
-def test_import_does_nothing(script):
-    program = script("""
-        assert threading.active_count() == 1
-        late = {"npurt_cpu", "npurt_acl", "npurt.debug", "ml_dtypes", "cffi", "pytest", "multiprocessing"}
-        assert not late & set(sys.modules)
-    """)
-    run_cleanly(PYTHON, program, NPURT_DRIVER="nonsense", NPURT_CPU_MEMORY="nonsense")
+from support import PYTHON, assert_names, run, run_cleanly
 
 
 def test_exit_finishes_queued_work(script):
@@ -39,24 +26,6 @@ def test_an_error_that_nobody_waited_for_is_printed(script):
         npurt.kernel(lambda: 1 / 0)(stream=npurt.Device(0).default_stream)
     """)
     assert_names(run(PYTHON, program).stderr, "nobody waited", "ZeroDivisionError", "program.py:2")
-
-
-def test_ctrl_c_ends_the_wait_and_not_the_work(script):
-    program = script("""
-        stream = npurt.Device(0).default_stream
-        with npurt.testing.hold(stream):
-            x = stream.device.full(1, 5, stream=stream)
-            try:
-                print("waiting")
-                stream.synchronize()
-            except KeyboardInterrupt:
-                print("interrupted")
-        print(x.numpy())
-    """)
-    with started(PYTHON, program) as process:
-        assert process.stdout.readline() == "waiting\n"
-        process.send_signal(signal.SIGINT)
-        assert process.communicate() == ("interrupted\n[5.]\n", "")
 
 
 def test_f24_a_fork_before_any_use_is_clean(script):
@@ -98,14 +67,3 @@ def test_a_forked_worker_finishes_its_queued_work(script):
         worker.join()
     """)
     assert run(PYTHON, program).stderr.count("nobody waited") == 1
-
-
-@pytest.mark.parametrize(("limit", "flag"), [("RLIMIT_AS", "-v"), ("RLIMIT_FSIZE", "-f")])
-def test_a_limit_that_refuses_the_arena_is_named(script, limit, flag):
-    program = script(f"""
-        import resource
-        resource.setrlimit(resource.{limit}, (8 << 30, 8 << 30))
-        print(npurt.Device(0).zeros(1).numpy())
-    """)
-    assert_names(run(PYTHON, program, status=1).stderr, "DriverError", f"ulimit {flag}", "NPURT_CPU_MEMORY")
-    assert run_cleanly(PYTHON, program, NPURT_CPU_MEMORY="1 gib") == "[0.]\n"

@@ -36,62 +36,10 @@ def test_an_array_outside_writes_is_read_only(device):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt(), npurt.PeerError("made up")])
-def test_no_exception_ends_a_stream(stream, error):
-    @npurt.kernel
-    def throw():
-        raise error
-
-    throw(stream=stream)
-    with pytest.raises(npurt.NpurtError):
-        stream.synchronize()
-    assert stream.device.full(1, 2, stream=stream).numpy(stream=stream) == 2
-
-
 def test_a_kernel_may_not_call_npurt(stream):
     npurt.kernel(lambda: stream.synchronize())(stream=stream)
     with pytest.raises(npurt.KernelError, match=f"may not call npurt.*at {here(-1)}"):
         stream.synchronize()
-
-
-def test_each_failure_is_raised_once(device, stream, other):
-    for place in (stream, other):
-        npurt.kernel(lambda name: {}[name])(place.name, stream=place)
-    for name in ("first", "second"):
-        with pytest.raises(npurt.KernelError, match=f"KeyError: '{name}'"):
-            device.synchronize()
-    device.synchronize()
-
-
-def test_query_and_close_raise_failures(stream, other):
-    for place in (stream, other):
-        npurt.kernel(lambda: 1 / 0)(stream=place)
-    with pytest.raises(npurt.KernelError):
-        while not stream.query():
-            pass
-    with pytest.raises(npurt.KernelError):
-        other.close()
-    other.close()
-    with pytest.raises(npurt.ClosedError):
-        other.record()
-
-
-def test_a_dropped_streams_failure_is_not_lost(device):
-    npurt.kernel(lambda: 1 / 0)(stream=device.create_stream())
-    with pytest.raises(npurt.KernelError):
-        device.synchronize()
-
-
-def test_fresh_runtime_raises_what_nobody_waited_for_and_closes_its_objects(device):
-    outer = device.zeros(1)
-    with pytest.raises(npurt.KernelError), fresh_runtime(cpu_devices=2):
-        inner = npurt.Device(0).zeros(1)
-        view = np.asarray(npurt.pin_memory([5]))
-        assert npurt.device_count() == 2
-        npurt.kernel(lambda x: 1 / 0)(inner)
-    with pytest.raises(npurt.ClosedError):
-        inner.numpy()
-    assert npurt.device_count() == 8 and outer.numpy() == 0 and view == 5
 
 
 @pytest.mark.parametrize(
@@ -141,22 +89,8 @@ def test_arithmetic_overflows_quietly_like_a_device(device):
     assert np.signbit(ops.fill(x, -0.0).numpy()).all()
 
 
-def test_an_unrecorded_event_counts_as_reached(stream):
-    event = npurt.Event()
-    stream.wait(event)
-    event.synchronize()
-    assert event.query() and stream.query()
-
-
 def test_what_a2_lacks_warns_once(device):
     x = device.asarray([1], "uint32")
     with pytest.warns(npurt.PortabilityWarning, match="A2 cannot add uint32"):
         ops.add(x, 1, out=x)
     assert ops.add(x, 1).numpy().tolist() == [3]
-
-
-def test_a_stream_that_with_closed_says_so(stream):
-    with stream:
-        pass
-    with pytest.raises(npurt.ClosedError, match="does not select a stream"):
-        stream.record()

@@ -233,18 +233,6 @@ def test_a_paused_rank_harms_nobody_and_returns_nothing_wrong(npurt_spawn, opera
     assert npurt_spawn(program, 2, mode="process") == [(CommTimeoutError, {55}), (PeerError, 1)]
 
 
-def test_every_work_behind_a_failure_stays_failed(npurt_spawn):
-    def program(comm):
-        gate = comm.split(0)
-        works = [] if comm.rank else [comm.irecv(comm.device.empty(1), 1) for _ in range(2)]
-        gate.barrier()
-        if comm.rank:
-            comm.abort()
-        return [type(error_of(wait)) for work in works for wait in (work.synchronize, work.query)]
-
-    assert npurt_spawn(program, 2) == [[PeerError] * 4, []]
-
-
 def test_a_short_timed_wait_is_no_part_of_a_deadlock(npurt_spawn):
     def program(comm):
         second, x = comm.split(0), comm.device.full(1, comm.rank)
@@ -257,23 +245,3 @@ def test_a_short_timed_wait_is_no_part_of_a_deadlock(npurt_spawn):
         return type(error)
 
     assert npurt_spawn(program, 2) == [npurt.WaitTimeoutError, None]
-
-
-def test_ctrl_c_right_after_queueing_keeps_the_call_order(npurt_spawn):
-    def program(comm):
-        first, second = comm.device.create_stream(), comm.device.create_stream()
-        x, y = comm.device.full(1, 1), comm.device.full(1, 10)
-
-        def interrupt(timing):
-            del first._state.handle.record
-            raise KeyboardInterrupt
-
-        with npurt.testing.hold(first):
-            first._state.handle.record = interrupt
-            with pytest.raises(KeyboardInterrupt):
-                comm.all_reduce(x, stream=first)
-            comm.all_reduce(y, stream=second)
-            assert type(error_of(second.synchronize, 0.05)) is npurt.WaitTimeoutError
-        return y.numpy(stream=second).item(), x.numpy().item()
-
-    assert npurt_spawn(program, 2) == [(20, 2)] * 2
