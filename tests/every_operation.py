@@ -1,4 +1,4 @@
-"""One rank's tour of all operations, for `spawn` and, as a script, for any launcher."""
+"""One rank's check of all operations, for `spawn` and, as a script, for any launcher."""
 
 import warnings
 
@@ -36,7 +36,7 @@ def sums_are_reproducible(comm):
         assert result.tobytes() == reference_sum(inputs).tobytes()
 
 
-def tour(comm):
+def check_all(comm):
     """Return the names of the checks that passed."""
     warnings.simplefilter("ignore", npurt.PortabilityWarning)
     for check in CHECKS:
@@ -49,4 +49,4 @@ def tour(comm):
 
 if __name__ == "__main__":
     with npurt.Communicator.from_env() as world:
-        print(f"{len(tour(world))} operations on {type(world._state.handle).__name__}\n", end="")
+        print(f"{len(check_all(world))} operations on {type(world._state.handle).__name__}\n", end="")

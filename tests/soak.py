@@ -83,8 +83,8 @@ def endure(options):
 
 
 def fault_rank(options):
-    def strike(number, frame):
-        print(f"struck {time.monotonic()}")
+    def inject(number, frame):
+        print(f"injected {time.monotonic()}")
         if options.kind == "raise":
             raise KeyError("the fault")
         signal.raise_signal(getattr(signal, options.kind))
@@ -94,7 +94,7 @@ def fault_rank(options):
     npurt.Communicator.from_env().close()  # from here on the ranks are in step
     if rank == options.victim:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
-        signal.signal(signal.SIGALRM, strike)
+        signal.signal(signal.SIGALRM, inject)
         signal.setitimer(signal.ITIMER_REAL, options.delay)
     try:
         for _ in range(2):
@@ -116,15 +116,15 @@ def fault_job(kind, victim, delay):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "npurt", "run", "-n", str(RANKS), __file__, *arguments]
         job = subprocess.run(command, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, timeout=60)
-        ended, story = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
-        assert not os.listdir(folder), story
-    assert "WRONG" not in job.stdout, story
-    assert not any(os.path.exists(f"/proc/{pid}") for pid in re.findall(r"pid (\d+)", job.stdout)), story
-    struck = re.search(r"struck (\S+)", job.stdout)
-    if struck is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
-        assert job.stdout.count("finished") == RANKS, story
+        ended, transcript = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
+        assert not os.listdir(folder), transcript
+    assert "WRONG" not in job.stdout, transcript
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in re.findall(r"pid (\d+)", job.stdout)), transcript
+    injected = re.search(r"injected (\S+)", job.stdout)
+    if injected is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
+        assert job.stdout.count("finished") == RANKS, transcript
         return ["jobs that the fault missed"], 0
-    assert ended - float(struck[1]) < 5 and f"npurt run: rank {victim} " in job.stderr, story
+    assert ended - float(injected[1]) < 5 and f"npurt run: rank {victim} " in job.stderr, transcript
     outcomes = [f"jobs hit by {kind}"]
     for rank in set(range(RANKS)) - {victim}:
         words = re.search(rf"survivor {rank} \S+ (.*)", job.stdout)
@@ -133,9 +133,9 @@ def fault_job(kind, victim, delay):
         elif words[1] == "finished":
             outcomes.append("survivors that had finished")
         else:
-            assert f"rank {victim} " in words[1], story
+            assert f"rank {victim} " in words[1], transcript
             outcomes.append("survivors that named the rank")
-    return outcomes, ended - float(struck[1])
+    return outcomes, ended - float(injected[1])
 
 
 def faults(options):

@@ -13,7 +13,7 @@ def test_sizes_are_read_as_people_type_them(text):
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("30", 30), ("2.5 S", 2.5), ("500ms", 0.5), ("2min", 120), ("1e1", 10)])
-def test_durations(text, seconds):
+def test_durations_are_read_with_their_units(text, seconds):
     assert config.parse_seconds(text) == seconds
 
 
@@ -41,7 +41,7 @@ def test_case_and_spaces_do_not_matter():
         assert npurt.Device(1).name == "simulated Ascend A2"
 
 
-def test_f28_visible_devices():
+def test_the_list_of_visible_devices_ends_at_a_malformed_entry():
     with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES="1,2,3"):
         assert npurt.device_count() == 3
     with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES="1, 2,3"), pytest.warns(npurt.ConfigWarning, match="' 2'"):

@@ -23,7 +23,7 @@ NUMBERS = st.integers(-(2**63), 2**64 - 1) | st.floats()
 TREES = st.recursive(st.none() | NUMBERS | st.text(max_size=5), lambda inner: st.lists(inner, max_size=9))
 
 
-def soup(*words):
+def text_of(*words):
     return st.lists(st.sampled_from([*words, *"0123456789"]) | st.text(max_size=2), max_size=10).map("".join)
 
 
@@ -34,7 +34,7 @@ def damaged(draw, data):
 
 
 INFO = bytes(_make("cpu", encode(RootPayload("direct", "host", "\0address", b"token"))))
-HELLO = encode(JoinRequest(b"token", 0, 2, 0, 1.0, "device", "process", "site"))
+JOIN_REQUEST = encode(JoinRequest(b"token", 0, 2, 0, 1.0, "device", "process", "site"))
 
 
 @fuzz
@@ -45,16 +45,16 @@ def test_a_root_info_is_whole_or_refused(data):
 
 
 @fuzz
-@given(st.binary() | damaged(HELLO) | TREES.map(msgpack.packb))
+@given(st.binary() | damaged(JOIN_REQUEST) | TREES.map(msgpack.packb))
 @example(b"\xdd\xff\xff\xff\xff")
 @example(b"\x91" * MAX_MESSAGE)
 @example(b"\xdc\xff\x00" * (MAX_MESSAGE // 3))
 @example(b"\x81\x90\x00")
-def test_control_messages(data):
+def test_a_control_message_is_parsed_or_refused_in_bounded_memory(data):
     tracemalloc.start()
     try:
-        hello = JoinRequest.parse(data)
-        assert hello is None or JoinRequest.parse(encode(hello))[:4] == hello[:4]
+        request = JoinRequest.parse(data)
+        assert request is None or JoinRequest.parse(encode(request))[:4] == request[:4]
         for parse in (RootPayload.parse, decode):
             with contextlib.suppress(ValueError):
                 parse(data)
@@ -64,9 +64,9 @@ def test_control_messages(data):
 
 
 @fuzz
-@given(soup(*(f"{key}:" for key in _options._PARSERS), *":,[]> -.", "True", "1g", "64", "nan", "9" * 30))
+@given(text_of(*(f"{key}:" for key in _options._PARSERS), *":,[]> -.", "True", "1g", "64", "nan", "9" * 30))
 @example("roundup_power2_divisions:[" + "1:1," * 50_000)
-def test_the_allocator_string(text):
+def test_an_allocator_string_gives_consistent_options_or_a_config_error(text):
     with warnings.catch_warnings(), contextlib.suppress(npurt.ConfigError):
         warnings.simplefilter("ignore", npurt.ConfigWarning)
         options = _options.parse_options("NAME", text)
@@ -75,8 +75,8 @@ def test_the_allocator_string(text):
 
 
 @fuzz
-@given(soup(*".eE-+_ ,", "GiB", "k", "ms", "min", "inf", "nan", "true", "٣", "²", "9" * 5000), st.data())
-def test_every_setting(text, data):
+@given(text_of(*".eE-+_ ,", "GiB", "k", "ms", "min", "inf", "nan", "true", "٣", "²", "9" * 5000), st.data())
+def test_every_setting_gives_a_value_or_names_its_variable(text, data):
     name, variable = data.draw(st.sampled_from(sorted(config.Settings.variables().items())))
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore", npurt.ConfigWarning)

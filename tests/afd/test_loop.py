@@ -128,7 +128,7 @@ def test_results_equal_a_token_by_token_reference(npurt_spawn, options):
     assert npurt_spawn(lambda comm: loop(comm, **options), 4) == [True] * 4
 
 
-def test_between_processes(npurt_spawn):
+def test_the_loop_works_between_processes(npurt_spawn):
     assert npurt_spawn(loop, 4, args=("int8", True, 4), mode="process") == [True] * 4
 
 

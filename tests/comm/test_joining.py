@@ -61,7 +61,7 @@ def test_bad_arguments_are_refused_at_once(npurt_runtime, options, text):
         Communicator(RootInfo.create(), **options)
 
 
-def test_f22_ctrl_c_ends_a_join(script):
+def test_ctrl_c_ends_a_join(script):
     program = script("""
         info = npurt.RootInfo.create()
         print("joining")

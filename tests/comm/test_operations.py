@@ -9,10 +9,10 @@ from support import assert_names, error_of
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_every_operation_equals_numpy(spawn, size):
-    assert [len(names) for names in spawn(every_operation.tour, size)] == [12] * size
+    assert [len(names) for names in spawn(every_operation.check_all, size)] == [12] * size
 
 
-def test_f29_ranks_with_nothing_to_exchange(spawn):
+def test_ranks_with_nothing_to_exchange_stay_in_step(spawn):
     def program(comm):
         counts = [1, 1, 0, 0] if comm.rank < 2 else [0] * 4
         x = comm.device.full(sum(counts), comm.rank)
@@ -24,7 +24,7 @@ def test_f29_ranks_with_nothing_to_exchange(spawn):
 
 
 @pytest.mark.parametrize(("dtype", "op", "on_950"), [("float64", "sum", True), ("bfloat16", "prod", False)])
-def test_f32_a_reduction_that_the_chip_lacks(dtype, op, on_950):
+def test_a_reduction_that_the_chip_lacks_warns_or_is_refused(dtype, op, on_950):
     def reduce_on(chip):
         with fresh_runtime(cpu_chip=chip), npurt.Communicator.from_env() as comm:
             return comm.all_reduce(comm.device.full(1, 3, dtype), op=op).numpy()

@@ -12,11 +12,11 @@ from support import error_of
 
 
 @pytest.mark.parametrize("form", ["isend", "batch", "free"])
-def test_f11_f12_a_send_keeps_its_buffer_for_a_late_receiver(spawn, form):
+def test_a_send_keeps_its_buffer_for_a_late_receiver(spawn, form):
     """Also torch_npu's two isend cases: the sender drops its buffer and refills a new one first."""
 
     def program(comm):
-        gate, values = comm.split(0), np.random.default_rng(0).standard_normal((4, 256, 256), "float32")
+        side, values = comm.split(0), np.random.default_rng(0).standard_normal((4, 256, 256), "float32")
         if comm.rank == 1:
             x = comm.device.asarray(values)
             comm.batch_isend_irecv(sends=[(x, 0)]) if form == "batch" else comm.isend(x, 0)
@@ -24,9 +24,9 @@ def test_f11_f12_a_send_keeps_its_buffer_for_a_late_receiver(spawn, form):
                 x.free()
             del x
             successor = comm.device.full(values.shape, 1)
-            gate.barrier()
+            side.barrier()
             return bool(successor.numpy().all())
-        gate.barrier()
+        side.barrier()
         result = comm.device.full(values.shape, 1)
         comm.batch_isend_irecv(recvs=[(result, 1)]) if form == "batch" else comm.irecv(result, 1)
         comm.device.synchronize()
@@ -35,7 +35,7 @@ def test_f11_f12_a_send_keeps_its_buffer_for_a_late_receiver(spawn, form):
     assert spawn(program, 2) == [True, True]
 
 
-def test_f15_a_transposed_view_arrives_in_logical_order(npurt_spawn):
+def test_a_transposed_view_arrives_in_logical_order(npurt_spawn):
     def program(comm):
         if comm.rank == 0:
             return comm.send(comm.device.asarray(np.arange(6).reshape(2, 3).T), 1)
@@ -78,9 +78,9 @@ def test_reading_a_receive_inside_its_batch_is_refused(npurt_spawn):
 
 def test_every_work_behind_a_failure_stays_failed(npurt_spawn):
     def program(comm):
-        gate = comm.split(0)
+        side = comm.split(0)
         works = [] if comm.rank else [comm.irecv(comm.device.empty(1), 1) for _ in range(2)]
-        gate.barrier()
+        side.barrier()
         if comm.rank:
             comm.abort()
         return [type(error_of(wait)) for work in works for wait in (work.synchronize, work.query)]

@@ -28,7 +28,7 @@ def test_an_error_that_nobody_waited_for_is_printed(script):
     assert_names(run(PYTHON, program).stderr, "nobody waited", "ZeroDivisionError", "program.py:2")
 
 
-def test_f24_a_fork_before_any_use_is_clean(script):
+def test_a_fork_before_any_use_is_clean(script):
     program = script("""
         assert npurt.device_count() == 8 and (device := npurt.Device(0)).name
         if os.fork() == 0:
@@ -39,7 +39,7 @@ def test_f24_a_fork_before_any_use_is_clean(script):
     assert run_cleanly(PYTHON, program) == "[3.]\n"
 
 
-def test_f25_a_fork_after_use_is_refused_in_the_child_only(script):
+def test_a_fork_after_use_is_refused_in_the_child_only(script):
     program = script("""
         x = npurt.ops.fill(npurt.Device(0).empty(1 << 20), 4)
         x.device.synchronize()

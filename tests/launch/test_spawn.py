@@ -21,7 +21,7 @@ def test_results_come_in_rank_order(spawn):
     ]
 
 
-def test_f21_the_first_cause_is_raised_with_its_class_and_traceback(spawn):
+def test_the_first_cause_is_raised_with_its_class_and_traceback(spawn):
     def program(comm):
         if comm.rank == 1:
             raise Odd(1, 2)
@@ -43,7 +43,7 @@ def test_a_rank_that_exits_does_not_end_the_caller(spawn):
         spawn(lambda comm: sys.exit(3) if comm.rank else comm.barrier(), 2)
 
 
-def test_f23_a_send_that_is_never_received_is_named(spawn):
+def test_a_send_that_is_never_received_is_named(spawn):
     with pytest.raises(npurt.PeerError, match=f"send at {here(1)}"):
         spawn(lambda comm: comm.rank or comm.send(comm.device.zeros(1), 1), 2)
 
@@ -74,7 +74,7 @@ def test_a_missing_main_guard_is_explained(script):
     assert_names(run(PYTHON, program, status=1).stderr.splitlines()[-2:], "__main__")
 
 
-def test_f26_two_jobs_at_once_do_not_meet(script):
+def test_two_jobs_at_once_do_not_meet(script):
     program = script("""
         def rank(comm, value):
             return comm.all_reduce(comm.device.full(1, value)).numpy().item()
@@ -87,7 +87,7 @@ def test_f26_two_jobs_at_once_do_not_meet(script):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_f22_no_rank_outlives_its_parent(script, number):
+def test_no_rank_outlives_its_parent(script, number):
     program = script("""
         def rank(comm):
             print(os.getpid())

@@ -14,7 +14,7 @@ from support import (
 )
 
 
-def test_f21_npurt_run_prints_the_cause_first(script):
+def test_npurt_run_prints_the_cause_first(script):
     program = script("""
         with npurt.Communicator.from_env() as comm:
             if comm.rank == 1:
@@ -27,7 +27,7 @@ def test_f21_npurt_run_prints_the_cause_first(script):
     assert_names(consequence, "PeerError: all_gather", "rank 1 raised KeyError")
 
 
-def test_f23_a_send_outlives_its_program(script):
+def test_a_send_outlives_its_program(script):
     program = script("""
         comm, done = npurt.Communicator.from_env(), npurt.Communicator.from_env()
         if comm.rank == 0:
@@ -64,7 +64,7 @@ def test_npurt_run_runs_a_script_as_python_does(script, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_f22_no_rank_outlives_npurt_run(script, number):
+def test_no_rank_outlives_npurt_run(script, number):
     program = script("""
         print(os.getpid())
         npurt.Communicator.from_env() if os.environ["RANK"] == "0" else time.sleep(600)

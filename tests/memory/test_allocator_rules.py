@@ -74,7 +74,7 @@ def test_a_stream_reuses_its_own_blocks_at_once_and_no_others(device, stream, ot
 
 
 @pytest.mark.parametrize("owner_waits", [False, True])
-def test_f9_f10_a_block_stays_pending_until_other_streams_are_past_it(device, stream, other, owner_waits):
+def test_a_block_stays_pending_until_other_streams_are_past_it(device, stream, other, owner_waits):
     x, out = device.full(100, 2, stream=stream), device.empty(100)
     address = x.data_ptr()
     other.wait(stream)
@@ -173,7 +173,7 @@ def test_out_of_memory_says_what_is_held_and_leaves_the_device_usable(text):
 
 
 @conf("per_process_memory_fraction:0.1,throw_on_npumalloc_oom:True", cpu_memory="100M")
-def test_a_rejection_skips_the_ladder(device):
+def test_a_rejection_is_counted_apart_from_running_out_of_memory(device):
     device.set_memory_fraction(1)
     with pytest.raises(npurt.OutOfMemoryError):
         take(device, 12)

@@ -1,4 +1,4 @@
-"""The F numbers are scenarios modelled on public bug reports against other runtimes."""
+"""What the race checker reports, and what it lets pass."""
 
 import ctypes
 import threading
@@ -19,7 +19,7 @@ def total(out, x):
 
 
 @pytest.mark.parametrize("waits_for_both", [False, True])
-def test_f1_f2_a_reader_must_wait_for_both_halves(device, waits_for_both):
+def test_a_reader_must_wait_for_both_halves(device, waits_for_both):
     a, b, c = (device.create_stream(name) for name in "ABC")
     x, out, allocated = device.empty(8), device.zeros(()), here()
     ops.fill(x[:4], 1, stream=a)
@@ -37,7 +37,7 @@ def test_f1_f2_a_reader_must_wait_for_both_halves(device, waits_for_both):
 
 
 @pytest.mark.parametrize("is_correct", [False, True])
-def test_f3_f4_the_stream_that_uses_a_result_must_be_the_one_that_waits(npurt_spawn, is_correct):
+def test_the_stream_that_uses_a_result_must_be_the_one_that_waits(npurt_spawn, is_correct):
     def program(comm):
         network, a, b = (comm.device.create_stream(name) for name in ("network", "A", "B"))
         x = comm.all_reduce(comm.device.full(1, 1), stream=network)
@@ -51,7 +51,7 @@ def test_f3_f4_the_stream_that_uses_a_result_must_be_the_one_that_waits(npurt_sp
             assert_names(result, "race", "all_reduce at", "add at", f"rank {rank}")
 
 
-def test_f5_rewriting_the_source_of_a_queued_upload(device):
+def test_rewriting_the_source_of_a_queued_upload_is_a_race(device):
     host, x = npurt.pin_memory([0]), device.empty((2, 1), "int64")
     uploaded = x[0].copy_from(host) is None or here()
     with pytest.raises(npurt.RaceError) as caught:
@@ -60,7 +60,7 @@ def test_f5_rewriting_the_source_of_a_queued_upload(device):
     assert host[0] == 0
 
 
-def test_f6_a_new_pinned_buffer_for_each_step(device):
+def test_a_dropped_pinned_buffer_is_not_reused_before_its_upload(device):
     x = device.empty((20, 1), "int64")
     with hold(device.default_stream):
         for step in range(20):
@@ -71,7 +71,7 @@ def test_f6_a_new_pinned_buffer_for_each_step(device):
 @pytest.mark.parametrize(
     "read", [lambda p: p[0], np.asarray, np.from_dlpack, lambda p: npurt.Device(1).asarray(p).numpy()]
 )
-def test_f7_reading_a_download_needs_a_wait_even_if_it_is_done(device, read):
+def test_reading_a_download_needs_a_wait_even_if_it_is_done(device, read):
     host, is_done = npurt.empty_pinned(1, "int64"), threading.Event()
     host.copy_from(device.asarray([5]))
     npurt.kernel(is_done.set)(stream=device.default_stream)
@@ -82,7 +82,7 @@ def test_f7_reading_a_download_needs_a_wait_even_if_it_is_done(device, read):
     assert read(host) == 5
 
 
-def test_f8_a_round_trip_on_one_stream_needs_no_host_wait(device):
+def test_a_round_trip_on_one_stream_needs_no_host_wait(device):
     host = npurt.pin_memory([0, 0, 0])
     view = np.asarray(host)
     with hold(device.default_stream):
@@ -180,7 +180,7 @@ def test_work_orders_only_the_stream_that_waits_for_it(npurt_spawn):
 
 
 @pytest.mark.parametrize("shares_a_stream", [False, True])
-def test_f18_f19_unordered_communicators_warn_once(npurt_spawn, shares_a_stream):
+def test_unordered_communicators_warn_once(npurt_spawn, shares_a_stream):
     def program(comm):
         second = comm.split(0)
         main, side = comm.device.create_stream(), comm.device.create_stream()

@@ -159,11 +159,11 @@ def test_it_lives_beside_torch_npu(standin, script, release, finalizes_first):
 def test_a_missing_peer_ends_the_wait(standin, script, body, variables, expected):
     program = script(f"""
         info = npurt.RootInfo.create()
-        def absentee():
+        def absent_rank():
             global kept
             kept = npurt.Communicator(info, rank=1, size=2, device=1)
             kept = kept, {"kept.split(0)" if "split" in body else "kept.barrier()"}
-        threading.Thread(target=absentee).start()
+        threading.Thread(target=absent_rank).start()
         comm = npurt.Communicator(info, rank=0, size=2, device=0, timeout=1)
         x, other = comm.device.empty(1), comm.device.create_stream()
         {body}

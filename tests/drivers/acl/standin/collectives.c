@@ -14,7 +14,7 @@ struct Operation {
 };
 
 typedef struct { int is_recv; char *buffer; uint64_t count; int type; uint32_t peer; } Item;
-struct Letter { Letter *next; Item item; bool is_taken; };
+struct PostedSend { PostedSend *next; Item item; bool is_taken; };
 
 static bool meet(World *world, Stream *stream) {
     uint32_t round = world->round;
@@ -106,24 +106,24 @@ COLLECTIVE(HcclAlltoAllV, (char *s, uint64_t *sc, uint64_t *so, int type, char *
 static void run_batch(Stream *stream, Task *task) {
     Comm *comm = task->b;
     Item *items = task->a;
-    Letter *letters = calloc(task->nbytes, sizeof *letters); /* never freed: an abort leaves them posted */
+    PostedSend *sends = calloc(task->nbytes, sizeof *sends); /* never freed: an abort leaves them posted */
     for (size_t index = 0; index < task->nbytes; index++) {
-        Letter **link = &comm->world->letters[comm->rank][items[index].peer];
+        PostedSend **link = &comm->world->sends[comm->rank][items[index].peer];
         while (*link) link = &(*link)->next;
-        if (!items[index].is_recv) (*link = &letters[index])->item = items[index];
+        if (!items[index].is_recv) (*link = &sends[index])->item = items[index];
     }
     for (wake_all(); !stream->is_aborting; pause_until(-1)) {
         size_t done = 0;
         for (size_t index = 0; index < task->nbytes; index++) {
             Item *item = &items[index];
-            Letter **link = &comm->world->letters[item->peer][comm->rank], *letter = *link;
-            if (item->is_recv && !letters[index].is_taken && letter) {
-                if (letter->item.count != item->count || letter->item.type != item->type) stream->error = 507018;
-                else memcpy(REAL(item->buffer), REAL(letter->item.buffer), item->count * item_size(DTYPES[item->type]));
-                *link = letter->next, letter->is_taken = letters[index].is_taken = true;
+            PostedSend **link = &comm->world->sends[item->peer][comm->rank], *posted = *link;
+            if (item->is_recv && !sends[index].is_taken && posted) {
+                if (posted->item.count != item->count || posted->item.type != item->type) stream->error = 507018;
+                else memcpy(REAL(item->buffer), REAL(posted->item.buffer), item->count * item_size(DTYPES[item->type]));
+                *link = posted->next, posted->is_taken = sends[index].is_taken = true;
                 wake_all();
             }
-            done += letters[index].is_taken;
+            done += sends[index].is_taken;
         }
         if (done == task->nbytes) return;
     }

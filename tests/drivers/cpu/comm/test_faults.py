@@ -1,4 +1,4 @@
-"""Nothing hangs in silence. The F numbers are scenarios modelled on public bug reports."""
+"""Nothing hangs in silence: mismatches, deadlocks, slow ranks and lost ranks."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ def outcome(comm):
     return error_of(comm.device.synchronize)
 
 
-def test_f13_a_rank_with_another_count(spawn):
+def test_a_rank_with_another_count_is_named_on_every_rank(spawn):
     def program(comm):
         x = comm.device.full(9 if comm.rank == 2 else 8, 1)
         comm.all_reduce(x)
@@ -41,7 +41,7 @@ def test_f13_a_rank_with_another_count(spawn):
         (lambda c, x: c.all_to_all(x), lambda c, x: c.all_to_all(x[:4]), ["sends 8", "expects 2"]),
     ],
 )
-def test_f14_calls_that_do_not_match(npurt_spawn, first, second, texts):
+def test_calls_that_do_not_match_are_named_on_both_ranks(npurt_spawn, first, second, texts):
     def program(comm):
         (first, second)[comm.rank](comm, comm.device.zeros(16))
         return outcome(comm)
@@ -52,7 +52,7 @@ def test_f14_calls_that_do_not_match(npurt_spawn, first, second, texts):
 
 
 @pytest.mark.parametrize("nbytes", [4, 64 * MIB])
-def test_f16_both_send_first(spawn, nbytes):
+def test_both_sending_first_is_a_deadlock_at_any_size(spawn, nbytes):
     def program(comm):
         x, peer = comm.device.zeros(nbytes, "uint8"), 1 - comm.rank
         comm.send(x, peer)
@@ -92,7 +92,7 @@ def test_a_deadlock_round_a_ring_of_separate_communicators(npurt_spawn):
         assert type(error) is DeadlockError and str(error).count("the host, in barrier") == 4
 
 
-def test_f20_a_slow_rank_is_left_alone_and_waiting_burns_no_cpu(spawn):
+def test_a_slow_rank_is_left_alone_and_waiting_burns_no_cpu(spawn):
     def program(comm):
         comm.barrier()
         started = time.process_time()
@@ -119,7 +119,7 @@ def test_a_host_with_a_free_thread_is_not_in_a_cycle(npurt_spawn):
     assert npurt_spawn(program, 2) == [7, 7]
 
 
-def test_f20_the_timeout_names_the_late_rank(npurt_spawn):
+def test_the_timeout_names_the_late_rank(npurt_spawn):
     others_gave_up = threading.Barrier(3, timeout=DEADLINE)
 
     def program(comm):

@@ -41,7 +41,7 @@ def test_widening_is_exact(name):
             assert_same(widen(part, np.empty(part.size, "uint32")), part.astype("float32"))
 
 
-def test_f31_half_types_are_rounded_once(npurt_spawn):
+def test_half_types_are_rounded_once(npurt_spawn):
     def program(comm):
         sums = [comm.all_reduce(comm.device.full(n, 1 if comm.rank else 256, "bfloat16")) for n in (1, 999, 300_001)]
         mean = comm.all_reduce(comm.device.full(1, 60000, "float16"), op="avg")

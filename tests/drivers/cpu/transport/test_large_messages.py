@@ -6,7 +6,7 @@ from support import mpiexec, run_cleanly
 
 
 @pytest.mark.parametrize("transport", ["direct", "mpi"])
-def test_f30_a_message_over_2_gib(script, transport):
+def test_a_message_over_2_gib_arrives_whole(script, transport):
     program = script("""
         marks = [0, 2**31 - 1, 2**31, 2**31 + 7]
         with npurt.Communicator.from_env() as comm, npurt.debug.suppress():

@@ -18,11 +18,11 @@ def test_the_posix_fallbacks_and_expandable_segments_serve_processes(npurt_spawn
     monkeypatch.setenv("_NPURT_CPU_POSIX", "1")
     monkeypatch.setattr("npurt_cpu._system.IS_LINUX", False)
     monkeypatch.setattr("tempfile.tempdir", str(folder))
-    assert len(npurt_spawn(every_operation.tour, 2, mode="process")) == 2
+    assert len(npurt_spawn(every_operation.check_all, 2, mode="process")) == 2
     assert list(folder.iterdir()) == []
 
 
-def test_f27_no_shared_memory_space_is_used(npurt_spawn):
+def test_no_shared_memory_space_is_used(npurt_spawn):
     def program(comm):
         x = comm.all_reduce(comm.device.full(64 * MIB, 1))
         is_right = (x.numpy() == 4).all()
@@ -32,7 +32,7 @@ def test_f27_no_shared_memory_space_is_used(npurt_spawn):
     assert all(npurt_spawn(program, 4, mode="process"))
 
 
-def test_a_batch_larger_than_a_peers_inbox(npurt_spawn):
+def test_a_batch_larger_than_a_peers_mailbox(npurt_spawn):
     def program(comm):
         x, out, peer = comm.device.full((2000, 500), comm.rank), comm.device.empty((2000, 500)), 1 - comm.rank
         comm.batch_isend_irecv([(row, peer) for row in x], [(row, peer) for row in out]).wait()

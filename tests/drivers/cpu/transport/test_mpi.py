@@ -25,7 +25,7 @@ def test_every_operation_equals_numpy_over_mpi(size):
         ("comm.rank or comm.barrier()", "rank 1 closed"),
     ],
 )
-def test_faults_over_mpi(script, body, text):
+def test_a_fault_over_mpi_fails_the_job_and_is_named(script, body, text):
     program = script(f"""
         from mpi4py import MPI
         MPI.COMM_WORLD.Barrier()
