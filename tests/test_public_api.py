@@ -61,10 +61,12 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 
 
 def test_the_manual_mentions_every_public_name():
-    manual = "".join(path.read_text() for path in (PINNED.parents[2] / "docs").glob("*.md"))
+    pages = [path.read_text() for path in (PINNED.parents[2] / "docs").glob("*.md")]
+    prose = [re.sub(r"^```.*?^```", "", page, flags=re.DOTALL | re.MULTILINE) for page in pages]
+    code_spans = "\n".join(span for page in prose for span in re.findall(r"`([^`]+)`", page))
     lines = [line for line in surface() if " -" not in line and not line.startswith(("npurt.driver.", "npurt.config."))]
     names = [line.partition("(")[0].partition(":")[0].removesuffix(" defaults").rpartition(".")[2] for line in lines]
-    assert [name for name in names if name not in manual] == []
+    assert [name for name in names if not re.search(rf"\b{re.escape(name)}\b", code_spans)] == []
 
 
 if __name__ == "__main__":
