@@ -1,6 +1,7 @@
 """Each of npurt's own parsers gives a value or its one kind of error, whatever it is fed."""
 
 import contextlib
+import io
 import json
 import tracemalloc
 import warnings
@@ -97,12 +98,45 @@ EVENTS = st.fixed_dictionaries(
     },
     optional={"args": TREES | st.fixed_dictionaries({"name": TREES, "sort_index": TREES})},
 )
+SLICES = st.fixed_dictionaries(
+    {"ph": st.just("X"), "name": st.text(), **{key: st.integers(0, 2) for key in ("pid", "tid", "ts", "dur")}}
+)
+
+
+def summarize(path, data):
+    """Return the exit status of `npurt trace` for a file of `data`, with its output and its error output."""
+    path.write_bytes(data)
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()) as errors:
+        status = main(["trace", str(path)])
+    return status, output.getvalue(), errors.getvalue()
+
+
+def assert_summary_counts_every_slice(output, events):
+    slices = sum(event["ph"] == "X" for event in events)
+    if not slices:
+        assert output == "The trace holds no work.\n"
+        return
+    _, *rows, footer = output.encode().splitlines()  # encoding fails on a lone surrogate, as printing would
+    assert footer.startswith(b"The trace spans ")
+    assert sum(int(row.split()[-5]) for row in rows) == slices
 
 
 @settings(max_examples=150)
 @given(st.binary() | (TREES | st.lists(EVENTS, max_size=4)).map(lambda value: json.dumps(value).encode()))
 @example(b"[" * 200_000)
-def test_trace_files(tmp_path_factory, data):
+def test_a_trace_file_is_summarized_whole_or_refused(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "fuzzed.json"
-    path.write_bytes(data)
-    assert main(["trace", str(path)]) in (0, 1)
+    status, output, errors = summarize(path, data)
+    if status == 0:
+        assert errors == ""
+        assert_summary_counts_every_slice(output, json.loads(data))
+    else:
+        assert (status, output) == (1, "")
+        assert errors.startswith(f"npurt trace: {path} is not a trace (")
+
+
+@given(st.lists(SLICES, max_size=6))
+def test_a_well_formed_trace_is_never_refused(tmp_path_factory, events):
+    status, output, errors = summarize(tmp_path_factory.getbasetemp() / "valid.json", json.dumps(events).encode())
+    assert (status, errors) == (0, "")
+    assert_summary_counts_every_slice(output, events)
