@@ -120,5 +120,14 @@ def test_abort_ends_a_wait_for_a_peer(ranks: Ranks) -> None:
 
 @pytest.mark.needs(Capability.DIAGNOSIS)
 def test_ranks_that_disagree_are_told(ranks: Ranks) -> None:
-    with pytest.raises(npurt.MismatchError):
-        ranks(lambda comm: comm.all_reduce(comm.device.zeros(8 + comm.rank)).numpy(), 2)
+    """Without the capability a mismatch is undefined, as on HCCL: it may hang, fail some ranks, or go unnoticed."""
+
+    def program(comm: Communicator) -> bool:
+        try:
+            comm.all_reduce(comm.device.zeros(9 if comm.rank == 1 else 8)).numpy()
+        except npurt.MismatchError:
+            return True
+        return False
+
+    size = 3 if npurt.device_count() >= 3 else 2  # ranks 0 and 2 agree with each other, and must be told too
+    assert ranks(program, size) == [True] * size
