@@ -33,6 +33,7 @@ def stream_chain(comms, streams, rng):
     """Pass an array along random streams and communicators without a host wait, dropping it at every step."""
     device, size = comms[0].device, rng.choice(SIZES[1:])
     expected, stream = np.arange(size, dtype="int32") % 7, rng.choice(streams)
+    stream.wait(device.default_stream)  # unordered work on two communicators may hang
     x = device.empty(size, "int32", stream=stream).copy_from(npurt.pin_memory(expected), stream=stream)
     for _ in range(6):
         previous, stream = stream, rng.choice([*streams, None]) or device.create_stream()
@@ -63,7 +64,6 @@ def endure_rank(comm, seed, seconds):
             for _ in range(25):
                 dtype = rng.choice(["float32", "float16", "int32"])
                 rng.choice(CHECKS)(rng.choice([comm, reverse]), dtype, rng.choice(SIZES))
-                device.synchronize()
                 stream_chain([comm, reverse], streams, rng)
                 steps += 1
         samples.append(usage(comm))
