@@ -3,17 +3,31 @@
 import pytest
 
 import npurt
+from support import assert_names, here
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt(), npurt.PeerError("made up")])
-def test_no_exception_ends_a_stream(stream, error):
+@pytest.mark.parametrize(
+    ("error", "kind", "text"),
+    [
+        (SystemExit(3), npurt.KernelError, "raised SystemExit: 3"),
+        (KeyboardInterrupt(), npurt.KernelError, "raised KeyboardInterrupt"),
+        (npurt.PeerError("made up"), npurt.PeerError, "made up"),
+    ],
+)
+def test_no_exception_ends_a_stream(stream, error, kind, text):
+    """An exception becomes the cause of a `KernelError`, except that a `CommError` keeps its class and its cause."""
+    origin = OSError("the origin")
+
     @npurt.kernel
     def throw():
-        raise error
+        raise error from origin
 
-    throw(stream=stream)
-    with pytest.raises(npurt.NpurtError):
+    queued = throw(stream=stream) or here()
+    with pytest.raises(npurt.NpurtError) as caught:
         stream.synchronize()
+    assert type(caught.value) is kind
+    assert caught.value.__cause__ is (error if kind is npurt.KernelError else origin)
+    assert_names(caught.value, text, f"kernel throw, queued at {queued}", "stream 'first'")
     assert stream.device.full(1, 2, stream=stream).numpy(stream=stream) == 2
 
 
