@@ -57,3 +57,30 @@ def test_a_dropped_streams_failure_is_not_lost(device):
     npurt.kernel(lambda: 1 / 0)(stream=device.create_stream())
     with pytest.raises(npurt.KernelError):
         device.synchronize()
+
+
+def test_a_work_keeps_its_outcome_through_hundreds_of_later_failures(device, stream):
+    @npurt.kernel
+    def fail(text):
+        raise KeyError(text)
+
+    def send_to_self():
+        return comm.batch_isend_irecv(sends=[(device.full(1, 1), 0)], recvs=[(device.zeros(1), 0)])
+
+    with npurt.Communicator.from_env() as comm:
+        before = send_to_self()
+        fail("the early one", stream=device.default_stream)
+        skipped = send_to_self()
+        with pytest.raises(npurt.KernelError, match="the early one"):
+            device.synchronize()
+        after = send_to_self()
+        for _ in range(300):
+            fail("a later one", stream=stream)
+            with pytest.raises(npurt.KernelError, match="a later one"):
+                stream.synchronize()
+        for wait in (skipped.synchronize, skipped.query):
+            with pytest.raises(npurt.KernelError, match="the early one"):
+                wait()
+        for work in (before, after):
+            work.synchronize()
+            assert work.query()
