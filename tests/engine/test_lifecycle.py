@@ -67,3 +67,16 @@ def test_a_forked_worker_finishes_its_queued_work(script):
         worker.join()
     """)
     assert run(PYTHON, program).stderr.count("nobody waited") == 1
+
+
+def test_a_forked_worker_reports_lost_errors_after_its_parent_counted_the_devices(script):
+    program = script("""
+        import multiprocessing
+        def work():
+            npurt.kernel(lambda: 1 / 0)(stream=npurt.Device(0).default_stream)
+        npurt.device_count()
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """)
+    assert run(PYTHON, program).stderr.count("nobody waited") == 1
