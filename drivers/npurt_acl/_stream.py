@@ -178,7 +178,7 @@ class AclStream(DriverStream):
                         stream._wait_once(1)
 
     def release_later(self, release: Callable[[], object]) -> None:
-        """Call `release`, with the device current, some time after the work queued so target_side has run."""
+        """Call `release`, with the device current, some time after the work queued so far has run."""
         self._unfenced.append(release)
         if len(self._unfenced) >= _MAX_UNFENCED:
             self._fence()

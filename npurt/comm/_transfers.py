@@ -270,4 +270,4 @@ class Work(NotPicklable):
 
         A stream raises a failure only once. A `Work` raises it at every wait, since its data never arrived.
         """
-        self._later_failures.raise_if_behind_failure(self._recorded.timestamp)
+        self._later_failures.raise_if_skipped(self._recorded.timestamp)

@@ -82,7 +82,7 @@ class Allocation:
         self.history: object = None
         """The race checker's record of the accesses to it."""
         self.attachment: object = None
-        """Whatever a higher layer wants to find again from the memory, and to keep alive with it."""
+        """State of a higher layer that belongs to this memory and lives as long, such as an AFD window's handle."""
         self._freed_at: Site | None = None
         self._bytes: np.ndarray[Any, Any] | None = None
         self._exported: weakref.ref[np.ndarray[Any, Any]] | None = None
@@ -145,7 +145,7 @@ class AllocationTable:
         self._allocations: dict[weakref.ref[Owner], Allocation] = {}
 
     def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
-        """Allocate from the pool of `stream`, where the allocation takes a position, or from the pool of no stream."""
+        """Allocate from the pool of `stream`, where the allocation takes a position, or from the pool of idle blocks."""
         runtime = self._runtime
         runtime.enter()
         allocator = runtime.services.device_allocator(device.index)

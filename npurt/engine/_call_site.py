@@ -25,7 +25,7 @@ _is_ours = _IsOurs()
 
 
 def call_site() -> Site:
-    """Return the innermost frame outside npurt. It is cheap: `traceback` would cost five whole launches."""
+    """Return the innermost frame outside npurt. It avoids `traceback`, which costs more than an operation."""
     frame = sys._getframe(1)
     while _is_ours[frame.f_code.co_filename] and frame.f_back is not None:
         frame = frame.f_back

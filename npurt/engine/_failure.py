@@ -48,9 +48,9 @@ class FailureCursor:
 
     def __init__(self) -> None:
         self.next: tuple[StreamState, int, NpurtError, FailureCursor] | None = None
-        """The next failure's stream, position and error, and the cursor behind it."""
+        """The next failure's stream, position and error, and the cursor after it."""
 
-    def raise_if_behind_failure(self, timestamp: Timestamp) -> None:
+    def raise_if_skipped(self, timestamp: Timestamp) -> None:
         """Raise for an operation that failed or was skipped, even if another wait has raised the cause already.
 
         The cursor must have been taken before the operation was queued, and the operation must have been waited for.
@@ -65,9 +65,9 @@ class FailureCursor:
 class FailureLog:
     """The failures that a runtime has raised, as a linked list of which it holds only the end.
 
-    A driver skips the work behind a failure until that failure is raised. So an operation did not run exactly if it
-    is ordered after a failure that was raised after it was queued. A `Work` holds a cursor and so never forgets,
-    while entries that no cursor leads to are freed.
+    Until a failure is raised, the work ordered after it is skipped or, on a driver that cannot skip, has undefined
+    results. So an operation is lost if it is ordered after a failure that was not yet raised when it was queued. A
+    `Work` holds a cursor and so never forgets, while entries that no cursor leads to are freed.
     """
 
     def __init__(self) -> None:

@@ -34,7 +34,7 @@ class Resource(ABC):
 
     @abstractmethod
     def pending(self) -> Sequence[tuple[Timestamp, Waitable]]:
-        """Return the ends of the work that must finish before the handle is released."""
+        """Return the timestamps that must be reached before the handle is released, with what to wait on for each."""
 
     @abstractmethod
     def _release_handle(self) -> None: ...

@@ -31,7 +31,7 @@ class CallOrder:
 def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
     """Queue an operation on its stream. It does not block, unless the driver does.
 
-    With `order`, the operation runs behind `order.last`, and an event recorded at its end becomes the new one.
+    With `order`, the operation runs after `order.last`, and an event recorded at its end becomes the new one.
     """
     stream = operation.stream
     runtime = stream.runtime
@@ -52,6 +52,7 @@ def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
             hook(operation)
         if previous is not None:
             stream.handle.wait(previous.event, label)
+        has_launched = False
         try:
             for span in (*operation.reads, *operation.writes, *operation.retains):
                 allocation = span.allocation
@@ -62,12 +63,14 @@ def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
                 hook(operation)
             for command in operation.commands:
                 launch(command, stream.handle, label)
+                has_launched = True
             stream.clock, stream.position = clock, position
             if order is not None:
                 order.last = stream.record_while_locked()
         except BaseException as error:
             stream.position = position  # whatever has noted this position must be able to wait for it
-            if order is not None and not isinstance(error, NpurtError):  # after Ctrl-C, the driver may have the work
+            # The driver has nothing only if it refused the first command. After Ctrl-C, it may have any of them.
+            if order is not None and (has_launched or not isinstance(error, NpurtError)):
                 stream.clock = clock
                 order.last = stream.record_while_locked()
             raise

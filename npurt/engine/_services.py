@@ -22,7 +22,7 @@ from npurt.memory import (
 )
 
 observer_factories: list[Callable[[Settings], list[Observer]]] = []
-"""What makes each runtime's observers. `npurt/__init__.py` fills it, since they live in a higher layer."""
+"""What makes each runtime's observers. They live in a higher layer, so `npurt` adds `choose_observers` here."""
 
 _STAGING_CACHE_BYTES = 64 << 20
 

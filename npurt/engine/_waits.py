@@ -24,7 +24,7 @@ def wait_for_result(name: str, operation: Operation) -> None:
     """Wait for a queued operation whose result the call is about to return, and raise unless it ran."""
     stream = operation.stream
     host_wait(name, stream.now(), stream.handle)
-    operation.later_failures.raise_if_behind_failure(Timestamp(stream, operation.label.position, operation.clock))
+    operation.later_failures.raise_if_skipped(Timestamp(stream, operation.label.position, operation.clock))
 
 
 def host_query(timestamp: Timestamp, handle: Waitable) -> bool:

@@ -18,12 +18,12 @@ class Access:
         self.stream = stream
 
     @property
-    def is_open(self) -> bool:
+    def is_unsynchronized(self) -> bool:
         """Whether the program has yet to wait for it, so that something could still race with it."""
         return self.label.position > self.stream.synchronized
 
     def precedes(self, stream: StreamState | None, clock: Clock) -> bool:
-        """Return whether it is ordered before new work with this clock on `stream`, or with none on the host."""
+        """Return whether it is ordered before new work on `stream` with that clock. `None` is the host."""
         own, position = self.stream, self.label.position
         return own is stream or position <= own.synchronized or position <= clock.get(own, 0)
 

@@ -20,7 +20,7 @@ class CollectiveOrder:
     def check(self, operation: Operation) -> None:
         latest = self._latest.get(operation.stream.device, {})
         for communicator, other in list(latest.items()):
-            if not other.is_open:
+            if not other.is_unsynchronized:
                 del latest[communicator]
             elif not other.precedes(operation.stream, operation.clock):
                 pair = frozenset({other.label.site, operation.site})

@@ -102,7 +102,7 @@ def _still_matters(read: Access, later: Access) -> bool:
 
 
 def _forget_if_waited_for(access: Access | None) -> Access | None:
-    return access if access is not None and access.is_open else None
+    return access if access is not None and access.is_unsynchronized else None
 
 
 class _Track:
@@ -144,7 +144,7 @@ class _Parts:
         for other_key, track in list(self._tracks.items()):
             if other_key == key:
                 continue
-            if not track.recent[-1][2].is_open:
+            if not track.recent[-1][2].is_unsynchronized:
                 del self._tracks[other_key]
             elif is_write:
                 track.ranges.assign(start, end, None)

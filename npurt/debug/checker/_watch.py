@@ -63,7 +63,7 @@ class _Watch:
 
 
 class Watches:
-    """All watches of a runtime. It is true while any has yet to be waited for."""
+    """All watches of a runtime. Its truth value says whether there are any."""
 
     def __init__(self) -> None:
         self._memories: dict[Allocation, _PinnedMemory] = {}
@@ -94,7 +94,7 @@ class Watches:
         unwatched, memory.unwatched, memory.view_site = memory.unwatched, {}, site
         for reads in unwatched.values():
             for start, end, read in reads.runs(history.start, history.end):
-                if read is not None and read.is_open:
+                if read is not None and read.is_unsynchronized:
                     self._begin(memory, history, start, end, read)
 
     def stop(self, allocation: Allocation, start: int, end: int) -> None:
@@ -130,15 +130,15 @@ class Watches:
         return self._memories[allocation]
 
     def _begin(self, memory: _PinnedMemory, history: History, start: int, end: int, read: Access) -> None:
-        for low, high in _without_open_writes(history, start, end):
+        for low, high in _without_pending_writes(history, start, end):
             watch = _Watch(memory, low, high, read)
             memory.longest = max(memory.longest, high - low)
             memory.running.add((low, watch.serial, watch))
             heapq.heappush(self._by_stream.setdefault(read.stream, []), (read.label.position, watch.serial, watch))
 
 
-def _without_open_writes(history: History, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Iterate over the pieces of a range that no device has yet to write. The others are bound to change."""
+def _without_pending_writes(history: History, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Iterate over the pieces of a range that no queued work writes, since those are bound to change."""
     for low, high in sorted(write[:2] for write in history.unordered(start, end, None, {}, reads=False)):
         if start < low:
             yield start, low
