@@ -145,7 +145,7 @@ class AllocationTable:
         self._allocations: dict[weakref.ref[Owner], Allocation] = {}
 
     def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
-        """Allocate from the pool of `stream`, where the allocation takes a position, or from the pool of idle blocks."""
+        """Allocate from the pool of `stream`, where that takes a position, or from the pool of idle blocks."""
         runtime = self._runtime
         runtime.enter()
         allocator = runtime.services.device_allocator(device.index)

@@ -25,7 +25,7 @@ class FreedArrays:
             self._older, self._newer = self._newer, {}
 
     def last_access(self, start: int, end: int) -> tuple[AccessedRange, Site] | None:
-        """Return the last unsynchronized access to a range through a freed array, and where that array was allocated."""
+        """Return the last unsynchronized access to a range through a freed array, and that array's site."""
         found = [
             (earlier, history.site)
             for history in (*self._older.values(), *self._newer.values())
