@@ -1,7 +1,8 @@
 """Root info, communicators, collectives and point-to-point transfers. Internal: users reach these through `npurt`."""
 
+from npurt.comm._batch import Batch
 from npurt.comm._communicator import Communicator
 from npurt.comm._root_info import RootInfo
-from npurt.comm._transfers import Batch, Work
+from npurt.comm._work import Work
 
 __all__ = ["Batch", "Communicator", "RootInfo", "Work"]

@@ -11,9 +11,11 @@ from typing_extensions import Self
 
 from npurt.bootstrap import find_launch, pad, unpad
 from npurt.comm import _collectives, _transfers
+from npurt.comm._batch import Batch
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
-from npurt.comm._transfers import Batch, Work, make_item, make_items
+from npurt.comm._transfers import make_item, make_items
+from npurt.comm._work import Work
 from npurt.driver import Capability, Membership, format_site
 from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
 from npurt.runtime import (
