@@ -28,7 +28,7 @@ def describe(name, value):
         yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
     elif issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in value)
-    elif issubclass(value, tuple):
+    elif hasattr(value, "_fields"):
         yield f"{name}: {', '.join(value._fields)}"
         if defaults := [f"{field}={default!r}" for field, default in value._field_defaults.items()]:
             yield f"{name} defaults: {', '.join(defaults)}"

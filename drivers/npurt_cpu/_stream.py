@@ -28,6 +28,7 @@ from npurt.driver import (
     Label,
     apply_elementwise,
     host_bytes,
+    mark_driver_thread,
 )
 from npurt.errors import DriverError
 
@@ -217,6 +218,7 @@ class CpuStream(DriverStream):
             self._waiters.remove(entry)
 
     def _serve(self) -> None:
+        mark_driver_thread()
         while (task := self._tasks.get()) is not None:
             ticket = task[0]
             self._run(*task)

@@ -23,14 +23,17 @@ from npurt.driver._interface import (
     FailureHandler,
     VirtualMemory,
 )
-from npurt.driver._label import Label, Site, format_ranks, format_site
+from npurt.driver._label import CallStack, CommLabel, Label, Operand, Site, format_callers, format_ranks, format_site
+from npurt.driver._thread import mark_driver_thread
 
 __all__ = [
     "CHIPS",
     "SEAM_VERSION",
+    "CallStack",
     "Capability",
     "Chip",
     "Collective",
+    "CommLabel",
     "CopyKind",
     "DeviceInfo",
     "Driver",
@@ -42,6 +45,7 @@ __all__ = [
     "FailureHandler",
     "Label",
     "Membership",
+    "Operand",
     "Site",
     "Transfer",
     "VirtualMemory",
@@ -49,6 +53,7 @@ __all__ = [
     "apply_elementwise",
     "bfloat16",
     "driver_names",
+    "format_callers",
     "format_ranks",
     "format_site",
     "host_bytes",
@@ -56,6 +61,7 @@ __all__ = [
     "is_bfloat16",
     "is_half",
     "load_driver",
+    "mark_driver_thread",
     "widen",
     "widen_scaled",
 ]

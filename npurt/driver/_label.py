@@ -3,10 +3,36 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Site = tuple[str, int, str]
 """A place in the user's program: file, line and function."""
+
+
+class CallStack(tuple[str, int, str]):
+    """A `Site` that also knows how the program got there. It compares and pickles as the plain site.
+
+    The sites that npurt gives a driver are of this class. `format_callers` writes the rest of one.
+
+    Args:
+        site: The innermost place in the user's program.
+        callers: The places that led to it, innermost first.
+        annotation: The names of the `npurt.debug.annotate` blocks around it, or "".
+    """
+
+    callers: tuple[Site, ...]
+    annotation: str
+
+    def __new__(cls, site: Site, callers: Iterable[Site] = (), annotation: str = "") -> CallStack:
+        stack = super().__new__(cls, site)
+        stack.callers, stack.annotation = tuple(callers), annotation
+        return stack
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 def format_site(site: Site) -> str:
@@ -20,6 +46,19 @@ def format_site(site: Site) -> str:
     shell = sys.modules["IPython"].get_ipython() if "ipykernel_" in site[0] and "IPython" in sys.modules else None
     cell = shell and getattr(shell.compile, "format_code_name", lambda file: None)(site[0])
     return f"{' '.join(cell) if cell else site[0]}:{site[1]}"  # a notebook's cell has only a made-up file
+
+
+def format_callers(site: Site, indent: int = 4) -> str:
+    """Write the callers of a place in the user's program, to follow the line of a message that names the place.
+
+    Args:
+        site: The place. Only a `CallStack` has callers.
+        indent: How many spaces begin each line.
+    Returns:
+        For each caller, innermost first, a newline and then "called from FILE:LINE in FUNCTION". It may be empty.
+    """
+    callers = site.callers if isinstance(site, CallStack) else ()
+    return "".join(f"\n{' ' * indent}called from {format_site(caller)} in {caller[2]}" for caller in callers)
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
@@ -54,4 +93,45 @@ class Label:
         self.position = position
 
     def __str__(self) -> str:
-        return f"{self.name} at {format_site(self.site)}"
+        annotation = self.site.annotation if isinstance(self.site, CallStack) else ""
+        return f"{self.name} at {format_site(self.site)}" + (f" [{annotation}]" if annotation else "")
+
+
+class Operand(NamedTuple):
+    """One array of a communication, for messages. `str(operand)` describes it.
+
+    Args:
+        name: Its role in the call: "x" or "out", or for an entry of a batch "send" or "recv".
+        site: The call that passed it. For an entry of a `with` batch, that is its own `send` or `recv`.
+        address: Its device address, by which a `Transfer` or a `Collective`'s buffer can be matched with it.
+        shape: Its shape.
+        dtype: The type of its elements.
+        allocated_at: Where its memory was allocated.
+    """
+
+    name: str
+    site: Site
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    allocated_at: Site
+
+    def __str__(self) -> str:
+        return f"the {self.shape} {self.dtype} array allocated at {format_site(self.allocated_at)}"
+
+
+class CommLabel(Label):
+    """The label that a driver gets with a collective or with transfers. It also describes their arrays.
+
+    Args:
+        name: As for `Label`.
+        site: As for `Label`.
+        position: As for `Label`.
+        operands: The arrays, in the order of the call's arguments or the batch's entries.
+    """
+
+    __slots__ = ("operands",)
+
+    def __init__(self, name: str, site: Site, position: int, operands: Sequence[Operand]) -> None:
+        super().__init__(name, site, position)
+        self.operands = operands

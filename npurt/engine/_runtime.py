@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from npurt._threads import this_thread
 from npurt.config import Settings
 from npurt.driver import Capability, Driver, Site
 from npurt.engine._allocation import AllocationTable
@@ -47,8 +48,6 @@ class Runtime:
         """Those not yet released, oldest first. Each adds and removes itself."""
         self.allocations = AllocationTable(self)
         self.cleanup = DeferredCleanup()
-        self.kernel_threads: set[int] = set()
-        """The threads that are running a user's kernel, which may not call npurt."""
         self.guards: dict[Callable[[Operation], None], int] = {}
         """Checks that `enqueue` applies to one thread's operations, each with that thread. An open batch has one."""
         self.failures = FailureLog()
@@ -85,8 +84,8 @@ class Runtime:
         """Begin a public call: refuse it where it cannot work, and take back the memory that was dropped."""
         if self.ended is not None:
             raise ClosedError(self.ended)
-        if self.kernel_threads and threading.get_ident() in self.kernel_threads:
-            raise NpurtError("a kernel may not call npurt; pass each array as an argument of its own, and use NumPy")
+        if this_thread.refusal is not None:
+            raise NpurtError(this_thread.refusal)
         if self.allocations.dropped:
             self.allocations.collect()
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, overload
 
 import numpy as np
 
+from npurt._threads import this_thread
 from npurt.engine import HostCall
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
@@ -138,7 +138,6 @@ def _launch(
                 "upload it with device.asarray()"
             )
     stream_state = resolve_stream(name, stream, reads + writes)
-    running = stream_state.runtime.kernel_threads
 
     def make_call(view: Viewer) -> HostCall:
         def convert(key: int | str, value: Any) -> Any:
@@ -148,20 +147,20 @@ def _launch(
 
         positional = list(map(convert, range(len(args)), args)) if args else args
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
-        return HostCall(_run, (running, function, positional, keywords))
+        return HostCall(_run, (function, positional, keywords))
 
     run_on_host(name, stream_state, reads, writes, make_call)
 
 
-def _run(running: set[int], function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
-    """Run a kernel's function. Its thread is in `running` meanwhile, so that its calls to npurt are refused."""
-    thread = threading.get_ident()
-    running.add(thread)
+def _run(function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+    """Run a kernel's function, and refuse its calls to npurt."""
+    outer = this_thread.refusal
     try:
+        this_thread.refusal = "a kernel may not call npurt; pass each array as an argument of its own, and use NumPy"
         function(*args, **kwargs)
     except ValueError as error:
         if "read-only" in str(error):
             error.args = (f"{error}; to write an array, name it in @npurt.kernel(writes=[...])",)
         raise
     finally:
-        running.discard(thread)
+        this_thread.refusal = outer
