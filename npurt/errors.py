@@ -23,6 +23,7 @@ __all__ = [
     "PeerError",
     "PortabilityWarning",
     "RaceError",
+    "RaceWarning",
     "UninitializedWarning",
     "UnsupportedError",
     "WaitTimeoutError",
@@ -123,6 +124,10 @@ class PortabilityWarning(NpurtWarning):
 
 class CommOrderWarning(PortabilityWarning):
     """Collectives of two communicators can run at the same time on one device, which can hang hardware."""
+
+
+class RaceWarning(NpurtWarning):
+    """A race, under `NPURT_CHECK=warn`. The program goes on."""
 
 
 class UninitializedWarning(NpurtWarning):

@@ -1,7 +1,7 @@
 """Operations, enqueue, waits, vector clocks, lifetimes and observers. Internal."""
 
 from npurt.engine._allocation import Allocation, Owner
-from npurt.engine._call_site import call_site, warn_at
+from npurt.engine._call_site import annotation, call_site, warn_at
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
@@ -50,6 +50,7 @@ __all__ = [
     "Timestamp",
     "Waitable",
     "after_crash",
+    "annotation",
     "call_site",
     "current_runtime",
     "end_runtime",
