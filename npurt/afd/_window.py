@@ -82,7 +82,7 @@ class Window(NotPicklable):
         runtime = comm_state.runtime
         runtime.require(Capability.WINDOWS, "Window")
         site, stream, create = call_site(), comm_state.own_stream(), CreateWindow(comm_state.handle, nbytes)
-        end = comm_state.enqueue(Operation("Window", site, stream, (), (), [create], comm_state.collective_info))
+        end = comm_state.enqueue(Operation("Window", site, stream, (), (), [create], comm_state.describe_call()))
         handle = create.window
         release = _WindowHandle(runtime, handle).close_after
         owner = runtime.allocations.add(comm_state.device, handle.address, nbytes, site, release)

@@ -88,7 +88,10 @@ class CollectiveCall:
         if self.op == "avg" and send is not None:
             commands = self._average(work._replace(op="sum"), send, writes)
         reads = (send,) if send else ()
-        operation = Operation(self.name, call_site(), self.stream, reads, writes, commands, self.comm.collective_info)
+        site = call_site()
+        arrays = {"x": send or recv, "out": recv} if send and recv is not send else {"x": send or recv}
+        comm_info = self.comm.describe_call([span.as_operand(role, site) for role, span in arrays.items() if span])
+        operation = Operation(self.name, site, self.stream, reads, writes, commands, comm_info)
         self.comm.enqueue(operation)
         return operation
 

@@ -557,8 +557,8 @@ class Communicator(NotPicklable):
             >>> npurt.spawn(exchange, 2, mode="thread")
             [[1.0], [0.0]]
         """
-        self._state.check_open()
         resolve_stream("batch", stream, (), self._state.device)
+        self._state.check_open()
         return Batch(self._state, stream)
 
     def isend(self, x: Array, peer: int, *, stream: Stream | None = None) -> Work:

@@ -7,7 +7,8 @@ import hashlib
 import threading
 from collections.abc import Sequence
 
-from npurt.driver import Label, Membership
+from npurt._threads import critical
+from npurt.driver import Label, Membership, Operand
 from npurt.engine import (
     CallOrder,
     CommInfo,
@@ -35,7 +36,10 @@ class CommunicatorState(Resource):
         self.device = device
         self.member = member
         self.rank, self.size, self.timeout = member.rank, member.size, member.timeout
-        self.collective_info = CommInfo(hashlib.sha256(root_info).hexdigest()[:12], member.rank)
+        self.identity = hashlib.sha256(root_info).hexdigest()[:12]
+        """The same on every rank of this communicator."""
+        self.job_ranks: Sequence[int] = ()
+        """If `split` made it, each rank's number in the whole job."""
         self.site, self.creator = call_site(), threading.current_thread()
         self._order = CallOrder()
         self._window_work: dict[StreamState, RecordedEvent] = {}
@@ -47,6 +51,7 @@ class CommunicatorState(Resource):
 
     def own_stream(self) -> StreamState:
         """Return the stream of `isend`, `irecv` and npurt's own collectives, which users never see."""
+        self.runtime.enter()
         self.check_open()
         with self.runtime.lock:
             if self._own_stream is None:
@@ -56,7 +61,6 @@ class CommunicatorState(Resource):
 
     def check_open(self) -> None:
         """Raise unless the communicator takes new operations."""
-        self.runtime.enter()
         if self._abort_error is not None:
             raise copy.copy(self._abort_error)
         if not self.is_open:
@@ -67,6 +71,19 @@ class CommunicatorState(Resource):
         if error is not None and (last is None or last.timestamp.position <= last.timestamp.stream.synchronized):
             raise copy.copy(error)
 
+    def describe_call(
+        self,
+        operands: Sequence[Operand] = (),
+        *,
+        is_collective: bool = True,
+        sends: Sequence[int] = (),
+        receives: Sequence[int] = (),
+    ) -> CommInfo:
+        """Return the `comm_info` for one operation of this rank."""
+        name = self.member.name
+        return CommInfo(self.identity, self.rank, is_collective, sends, receives, operands, name, self.job_ranks)
+
+    @critical
     def enqueue(self, operation: Operation) -> RecordedEvent:
         """Queue an operation behind the communicator's previous one, and return the event at its end."""
         with self.lock:
@@ -75,6 +92,7 @@ class CommunicatorState(Resource):
             assert self._order.last is not None
             return self._order.last
 
+    @critical
     def note_window_work(self, stream: StreamState) -> None:
         """Keep the communicator open for what `stream` holds now. Work on a window is outside the call order."""
         with self.lock:

@@ -1,4 +1,4 @@
-"""Sends and receives: single, batched and asynchronous."""
+"""Checking sends and receives, and queueing a group of them as one operation."""
 
 from __future__ import annotations
 
@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._work import Work
-from npurt.driver import CopyKind, Transfer
+from npurt.driver import CopyKind, Site, Transfer
 from npurt.engine import (
     Command,
-    CommInfo,
     Copy,
     Operation,
     RunTransfers,
     call_site,
-    stream_wait,
 )
 from npurt.runtime import Array, ArraySpan, Stream, as_int, describe, resolve_stream, span_of
 
@@ -27,10 +25,12 @@ class Item(NamedTuple):
     is_send: bool
     peer: int
     span: ArraySpan
+    site: Site
+    """The call that made it. In a `with` batch, each has its own."""
 
 
 def make_item(comm: CommunicatorState, name: str, is_send: bool, x: Array, peer: int) -> Item:
-    return Item(is_send, as_int(f"{name}: peer", peer, 0, comm.size - 1), span_of(name, "x", x))
+    return Item(is_send, as_int(f"{name}: peer", peer, 0, comm.size - 1), span_of(name, "x", x), call_site())
 
 
 def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterable[tuple[Array, int]]) -> list[Item]:
@@ -50,8 +50,7 @@ def queue(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Str
 def queue_async(comm: CommunicatorState, name: str, items: Sequence[Item], stream: Stream | None) -> Work:
     """Queue transfers as `queue` does, but on the communicator's own stream, after the work now on `stream`."""
     operation = _make_operation(comm, name, items, stream)
-    callers_stream, operation.stream = operation.stream, comm.own_stream()
-    stream_wait(operation.stream, callers_stream.record())
+    operation.after, operation.stream = operation.stream.record(), comm.own_stream()
     end = comm.enqueue(operation)
     return Work(end, operation.later_failures)
 
@@ -73,11 +72,12 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
         _check_disjoint(name, items)
     if remote:
         comm.device.check_chip(name, "send/recv", remote[0].span.dtype)
-        transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span in remote]
+        transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span, _ in remote]
         commands.append(RunTransfers(comm.handle, transfers))
     sends = [item.peer for item in remote if item.is_send]
     receives = [item.peer for item in remote if not item.is_send]
-    comm_info = CommInfo(comm.collective_info.communicator, comm.rank, False, sends, receives)
+    operands = [item.span.as_operand("send" if item.is_send else "recv", item.site) for item in items]
+    comm_info = comm.describe_call(operands, is_collective=False, sends=sends, receives=receives)
     return Operation(name, call_site(), stream_state, reads, writes, commands, comm_info)
 
 
@@ -99,7 +99,7 @@ def _match_self_transfers(
 def _check_disjoint(name: str, items: Sequence[Item]) -> None:
     """Raise if a receive overlaps any other transfer. Sends may overlap each other, since they only read."""
     end_of_any = end_of_receives = 0
-    for is_send, _, span in sorted((item for item in items if item.span.nbytes), key=lambda item: item.span.address):
+    for is_send, _, span, _ in sorted((item for item in items if item.span.nbytes), key=lambda item: item.span.address):
         if span.address < (end_of_receives if is_send else end_of_any):
             raise ValueError(f"{name}: a receive overlaps another transfer of the batch; give it an array of its own")
         end_of_any = max(end_of_any, span.address + span.nbytes)

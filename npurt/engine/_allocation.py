@@ -146,9 +146,7 @@ class AllocationTable:
 
     def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
         """Allocate from the pool of `stream`, where that takes a position, or from the pool of idle blocks."""
-        runtime = self._runtime
-        runtime.enter()
-        allocator = runtime.services.device_allocator(device.index)
+        allocator = self._runtime.services.device_allocator(device.index)
         if stream is not None:
             stream.check_open()
         if not nbytes:

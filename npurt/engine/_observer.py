@@ -30,7 +30,10 @@ class HostAccess(NamedTuple):
 
 
 class Observer:
-    """Hooks that do nothing by default. They are called on the user's threads, several at a time."""
+    """Hooks that do nothing by default. They are called on the user's threads, several at a time.
+
+    Ctrl-C can end a hook at any point, so each must keep its observer usable from one step to the next.
+    """
 
     def check(self, operation: Operation) -> None:
         """The operation is about to be queued, with its stream locked. Raising refuses it.
@@ -43,6 +46,12 @@ class Observer:
 
     def queued(self, operation: Operation) -> None:
         """The driver has the operation. Its stream is still locked."""
+
+    def interrupted(self, operation: Operation) -> None:
+        """An exception such as Ctrl-C came after `check` and before the last `queued`, in any hook or in the driver.
+
+        The driver may have none, some or all of the operation's commands. Its stream is still locked.
+        """
 
     def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
         """`stream`, which is locked, was made to wait for `timestamp`."""
@@ -80,6 +89,7 @@ class Observers:
         self.check = bound(Observer.check)
         self.launching = bound(Observer.launching)
         self.queued = bound(Observer.queued)
+        self.interrupted = bound(Observer.interrupted)
         self.stream_waited = bound(Observer.stream_waited)
         self.host_waited = bound(Observer.host_waited)
         self.host_accessed = bound(Observer.host_accessed)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from npurt.driver import Elementwise, Label, Site
+from npurt.driver import Elementwise, Label, Operand, Site
 from npurt.engine._commands import Command
 
 if TYPE_CHECKING:
-    from npurt.engine._clock import Clock
+    from npurt.engine._clock import Clock, RecordedEvent
     from npurt.engine._failure import FailureCursor
     from npurt.engine._span import Span
     from npurt.engine._stream_state import StreamState
@@ -25,6 +25,12 @@ class CommInfo(NamedTuple):
     sends: Sequence[int] = ()
     """The peers sent to, in order."""
     receives: Sequence[int] = ()
+    operands: Sequence[Operand] = ()
+    """Its arrays, for messages."""
+    name: str | None = None
+    """The communicator's name, if the user gave it one."""
+    job_ranks: Sequence[int] = ()
+    """For a communicator made by `split`, each of its ranks' number in the whole job. Otherwise it is empty."""
 
 
 class Cost(NamedTuple):
@@ -50,6 +56,7 @@ class Operation:
     """
 
     __slots__ = (
+        "after",
         "clock",
         "comm_info",
         "commands",
@@ -89,6 +96,8 @@ class Operation:
         self.commands = commands
         self.comm_info = comm_info
         self.retains = retains
+        self.after: RecordedEvent | None = None
+        """An event of another stream that it waits for. A refused operation leaves no such wait behind."""
 
     @property
     def cost(self) -> Cost:

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import threading
 
-from npurt.driver import Label
+from npurt._threads import critical
+from npurt.driver import CommLabel, Label
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import RecordedEvent
 from npurt.engine._commands import launch
+from npurt.engine._observer import Observers
 from npurt.engine._operation import Operation
 from npurt.engine._stream_state import StreamState
 from npurt.errors import NpurtError
+
+_NO_OBSERVERS = Observers(())
 
 
 class CallOrder:
@@ -28,30 +32,28 @@ class CallOrder:
         """The end of the latest operation, which the next one waits for."""
 
 
-def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
-    """Queue an operation on its stream. It does not block, unless the driver does.
+@critical
+def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed: bool = True) -> None:
+    """Queue an operation on its stream, within a public call that has passed `Runtime.enter`.
 
-    With `order`, the operation runs after `order.last`, and an event recorded at its end becomes the new one.
+    It does not block, unless the driver does. With `order`, the operation runs after `order.last`, and an event
+    recorded at its end becomes the new one. npurt's own housekeeping is not `is_observed`.
     """
     stream = operation.stream
     runtime = stream.runtime
-    runtime.enter()
-    observers = runtime.services.observers
-    previous = None if order is None else order.last
-    if previous is not None and previous.timestamp.stream is stream:
-        previous = None
+    observers = runtime.services.observers if is_observed else _NO_OBSERVERS
+    waits = () if order is None and operation.after is None else _waits_of(operation, order)
     with stream.lock:
         stream.check_open()
-        position = stream.position + 1
-        operation.label = label = Label(operation.name, operation.site, position)
-        operation.clock = clock = stream.clock if previous is None else stream.clock_after(previous.timestamp)
-        operation.later_failures = runtime.failures.end
+        position, clock = stream.position + 1, stream.clock
+        for recorded in waits:
+            clock = stream.clock_after(recorded.timestamp, clock)
+        operation.label = label = _label(operation, position)
+        operation.clock, operation.later_failures = clock, runtime.failures.end
         if runtime.guards:
             _apply_guards(operation)
         for hook in observers.check:
             hook(operation)
-        if previous is not None:
-            stream.handle.wait(previous.event, label)
         has_launched = False
         try:
             for span in (*operation.reads, *operation.writes, *operation.retains):
@@ -59,6 +61,8 @@ def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
                 allocation.uses[stream] = position
                 if not allocation.is_live:
                     allocation.check_live()
+            for recorded in waits:
+                stream.handle.wait(recorded.event, label)
             for hook in observers.launching:
                 hook(operation)
             for command in operation.commands:
@@ -67,15 +71,32 @@ def enqueue(operation: Operation, order: CallOrder | None = None) -> None:
             stream.clock, stream.position = clock, position
             if order is not None:
                 order.last = stream.record_while_locked()
+            for hook in observers.queued:
+                hook(operation)
         except BaseException as error:
             stream.position = position  # whatever has noted this position must be able to wait for it
             # The driver has nothing only if it refused the first command. After Ctrl-C, it may have any of them.
-            if order is not None and (has_launched or not isinstance(error, NpurtError)):
+            if has_launched or not isinstance(error, NpurtError):
+                for recorded in waits:
+                    stream.handle.wait(recorded.event, label)
                 stream.clock = clock
-                order.last = stream.record_while_locked()
+                if order is not None:
+                    order.last = stream.record_while_locked()
+                for hook in observers.interrupted:
+                    hook(operation)
             raise
-        for hook in observers.queued:
-            hook(operation)
+
+
+def _waits_of(operation: Operation, order: CallOrder | None) -> list[RecordedEvent]:
+    """Return the events of other streams that an operation must wait for."""
+    events = (operation.after, None if order is None else order.last)
+    return [event for event in events if event is not None and event.timestamp.stream is not operation.stream]
+
+
+def _label(operation: Operation, position: int) -> Label:
+    if operation.comm_info is None:
+        return Label(operation.name, operation.site, position)
+    return CommLabel(operation.name, operation.site, position, operation.comm_info.operands)
 
 
 def _apply_guards(operation: Operation) -> None:
@@ -84,9 +105,9 @@ def _apply_guards(operation: Operation) -> None:
             guard(operation)
 
 
+@critical
 def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
     """Hold back the stream's later work until a recorded event. It does not block the host."""
-    stream.runtime.enter()
     source = recorded.timestamp.stream
     if source.device is not stream.device:
         raise ValueError(
@@ -99,6 +120,6 @@ def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
             return
         label = Label("wait", call_site(), stream.position + 1)
         stream.handle.wait(recorded.event, label)
-        stream.clock, stream.position = stream.clock_after(recorded.timestamp), label.position
+        stream.clock, stream.position = stream.clock_after(recorded.timestamp, stream.clock), label.position
         for hook in stream.runtime.services.observers.stream_waited:
             hook(stream, recorded.timestamp, label)

@@ -76,12 +76,12 @@ class StreamState(Resource):
     def record_while_locked(self, timing: bool = False) -> RecordedEvent:
         return RecordedEvent(Timestamp(self, self.position, self.clock), self.handle.record(timing))
 
-    def clock_after(self, timestamp: Timestamp) -> Clock:
-        """Return this stream's clock once it has waited for `timestamp`.
+    def clock_after(self, timestamp: Timestamp, clock: Clock) -> Clock:
+        """Return what a `clock` of this stream becomes once it has waited for `timestamp`.
 
         Positions that the host has waited for are left out, since every stream runs after those.
         """
-        merged = dict(self.clock)
+        merged = dict(clock)
         for stream, position in timestamp.covered():
             merged[stream] = max(position, merged.get(stream, 0))
         return {

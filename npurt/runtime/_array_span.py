@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import Site, address_of
+from npurt.driver import Operand, Site, address_of
 from npurt.engine import DeviceState, Owner, Runtime, Span, StreamState, call_site
 from npurt.memory import HostAllocator
 
@@ -39,6 +39,10 @@ class ArraySpan(Span):
     def part(self, start: int, shape: tuple[int, ...]) -> ArraySpan:
         """Return the span of `shape` that begins `start` elements in."""
         return ArraySpan(self.owner, self.address + start * self.dtype.itemsize, shape, self.dtype)
+
+    def as_operand(self, name: str, site: Site) -> Operand:
+        """Describe the array for a driver's messages, as the argument `name` of the call at `site`."""
+        return Operand(name, site, self.address, self.shape, self.dtype, self.allocation.site)
 
     def borrow(self, writable: bool) -> np.ndarray[Any, Any]:
         """Return a NumPy view for npurt's own use or for queued work. The host must be able to address the memory.

@@ -183,7 +183,7 @@ class Device:
             ((2, 3), 12)
         """
         stream_state = None if stream is None else resolve_stream("an allocation", stream, (), self._state)
-        return wrap(Array, allocate_device(self._state, as_shape(shape), as_dtype(dtype), stream_state))
+        return wrap(Array, allocate_device(self._enter(), as_shape(shape), as_dtype(dtype), stream_state))
 
     def empty_like(self, other: Any, *, stream: Stream | None = None) -> Array:
         """Allocate an array with the shape and dtype of another, and arbitrary contents. It blocks as `empty` does.

@@ -46,7 +46,6 @@ def _staged(
 ) -> Operation:
     """Return an operation that downloads the arrays to pinned memory, makes the call there, and uploads `writes`."""
     runtime = stream.runtime
-    runtime.enter()
     for span in (*reads, *writes):
         span.allocation.check_live()
     staging_buffers = {

@@ -288,7 +288,7 @@ def new_stream(stream_state: StreamState, *, is_default: bool = False) -> Stream
 def resolve_stream(
     name: str, stream: Stream | None, spans: Iterable[ArraySpan], device: DeviceState | None = None
 ) -> StreamState:
-    """Return the stream that an operation runs on: `stream`, or else the default stream of its device.
+    """Begin a public call, and return the stream that its operation runs on: `stream`, or its device's default.
 
     The stream, the device arrays among `spans`, and `device` if it is given must all be of one device.
     """
@@ -310,11 +310,8 @@ def resolve_stream(
             _refuse_mixture(name, here, device, f"an array of device {span.device.index}", span.device)
     if device is None:
         raise ValueError(f"{name} has no device array to tell where it runs; pass stream=")
-    if stream_state is None:
-        if device.runtime.ended is not None:
-            raise ClosedError(device.runtime.ended)
-        return device.default_stream()
-    return stream_state
+    device.runtime.enter()
+    return stream_state or device.default_stream()
 
 
 def _refuse_mixture(name: str, first: str, device: DeviceState, second: str, other: DeviceState) -> NoReturn:

@@ -40,7 +40,7 @@ def hold(stream: Stream) -> Iterator[None]:
         raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")
     gate = threading.Event()
     try:
-        enqueue(Operation("hold", call_site(), stream._state, (), (), [HostCall(gate.wait)]))
+        enqueue(Operation("hold", call_site(), stream._enter(), (), (), [HostCall(gate.wait)]))
         yield
     finally:
         gate.set()

@@ -105,6 +105,8 @@ class Tracer(Observer):
         track.unread.append((entry, track.started, stream.handle.record(True)))
         if len(track.unread) > _BACKLOG:
             track.read_finished()
+        if operation.after is not None:
+            self._waits.append((*operation.after.timestamp[:2], stream, label.position - 1))
         if comm_info is not None:
             self._ranks.setdefault(stream.device, comm_info.rank)
             pairs = [("s", comm_info.rank, peer) for peer in comm_info.sends]
