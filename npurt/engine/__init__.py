@@ -6,6 +6,7 @@ from npurt.engine._clock import Clock, RecordedEvent, Timestamp
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
+from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
     after_crash,
     current_runtime,
@@ -38,6 +39,7 @@ __all__ = [
     "FailureCursor",
     "HostAccess",
     "HostCall",
+    "IntervalMap",
     "Observer",
     "Operation",
     "Owner",

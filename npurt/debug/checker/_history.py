@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from npurt.debug.checker._access import Access, AccessedRange
-from npurt.debug.checker._intervals import IntervalMap
 from npurt.driver import Site
-from npurt.engine import Clock, StreamState
+from npurt.engine import Clock, IntervalMap, StreamState
 
 _RECENT = 64
 _MANY_READERS = 16

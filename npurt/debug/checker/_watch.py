@@ -15,11 +15,10 @@ from sortedcontainers import SortedList
 
 from npurt.debug.checker._access import Access
 from npurt.debug.checker._history import History
-from npurt.debug.checker._intervals import IntervalMap
 from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.debug.checker._suppress import is_suppressed
 from npurt.driver import Site, format_site, host_bytes
-from npurt.engine import Allocation, Span, StreamState, Timestamp
+from npurt.engine import Allocation, IntervalMap, Span, StreamState, Timestamp
 from npurt.errors import RaceError
 
 _serials = itertools.count()

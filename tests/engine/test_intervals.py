@@ -1,7 +1,7 @@
 import random
 from itertools import pairwise
 
-from npurt.debug.checker._intervals import IntervalMap
+from npurt.engine import IntervalMap
 
 
 def test_the_map_agrees_with_a_value_for_each_address_and_keeps_its_runs_whole():
