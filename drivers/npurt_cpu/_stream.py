@@ -190,29 +190,33 @@ class CpuStream(DriverStream):
         """End the thread, and drop the work that has not started. A busy thread is not waited for."""
         self._is_closed = True
         self._tasks.put(None)
-        # A join from a thread that `threading` did not start would leave a permanent dummy entry in its table.
-        if self.query() and any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
-            self._thread.join()
+        # `join` on a thread that `threading` did not start would leave a permanent dummy entry in its table.
+        while self.query() and self._thread.is_alive():
+            time.sleep(0)
 
     def block_host(self, ticket: int, timeout: float | None, label: Label) -> bool:
         """Like `block`, but for a host thread, whose wait is made visible to the deadlock detector."""
         if self.done >= ticket:
             return True
         thread = threading.get_ident()
+        outer = host_waits.get(thread)  # a signal handler may wait inside another wait
         try:
             if timeout is None or timeout > _SHORT_WAIT:
                 host_waits[thread] = Wait(label, self, ticket, time.monotonic())
             return self.block(ticket, timeout)
         finally:
-            host_waits.pop(thread, None)
+            if outer is None:
+                host_waits.pop(thread, None)
+            else:
+                host_waits[thread] = outer
 
     def block(self, ticket: int, timeout: float | None) -> bool:
         """Block until the task with `ticket` has finished. Return false if `timeout` seconds pass first."""
         wakeup = threading.Lock()
         wakeup.acquire()
         entry = (ticket, wakeup)
-        self._waiters.append(entry)
         try:
+            self._waiters.append(entry)
             return self.done >= ticket or wakeup.acquire(timeout=-1 if timeout is None else timeout)
         finally:
             self._waiters.remove(entry)

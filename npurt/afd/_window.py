@@ -11,6 +11,7 @@ from typing_extensions import Self
 from npurt.comm import Communicator
 from npurt.driver import Capability, DriverWindow
 from npurt.engine import (
+    Allocation,
     CreateWindow,
     Operation,
     Resource,
@@ -45,7 +46,7 @@ class _WindowHandle(Resource):
         self._handle = handle
         self._uses: Mapping[StreamState, int] = {}
 
-    def close_after(self, uses: Mapping[StreamState, int]) -> None:
+    def close_after(self, allocation: Allocation, uses: Mapping[StreamState, int]) -> None:
         """Close the window once each stream is past its position in `uses`. It never waits."""
         self._uses = {stream: position for stream, position in uses.items() if not stream.has_completed(position)}
         self.close_without_waiting()

@@ -196,8 +196,7 @@ class Communicator(NotPicklable):
 
     def _abort(self, reason: str) -> None:
         if self._state.runtime.ended is None:
-            self._state.abort(reason)
-            self._state.release()
+            self._state.abort_and_release(reason)
 
     def all_reduce(self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None) -> Array:
         """Reduce an array element-wise across all ranks, and give every rank the result.

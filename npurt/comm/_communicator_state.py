@@ -7,7 +7,7 @@ import hashlib
 import threading
 from collections.abc import Sequence
 
-from npurt._threads import critical
+from npurt._threads import critical, this_thread, uninterruptible
 from npurt.driver import Label, Membership, Operand
 from npurt.engine import (
     CallOrder,
@@ -46,7 +46,7 @@ class CommunicatorState(Resource):
         self._own_stream: StreamState | None = None
         self._abort_error: CommError | None = None
         self.runtime.is_used = True
-        self.handle = self.runtime.driver.join(root_info, member, Label("Communicator", self.site))
+        self.handle = critical(self.runtime.driver.join)(root_info, member, Label("Communicator", self.site))
         self.runtime.communicators.append(self)
 
     def own_stream(self) -> StreamState:
@@ -104,6 +104,16 @@ class CommunicatorState(Resource):
             return []
         return [*filter(None, [self._order.last]), *self._window_work.copy().values()]
 
+    def abort_and_release(self, reason: str) -> None:
+        """Abort and release it now or, on a thread that may take no lock, in the background."""
+        if this_thread.refusal is None:
+            self.abort(reason)
+            self.release()
+        else:
+            self.is_open = False
+            self.runtime.cleanup.start(lambda: self.abort(reason), self.release)
+
+    @uninterruptible
     def abort(self, reason: str) -> None:
         """Fail the queued operations without waiting for a peer. In messages, `reason` follows "rank N"."""
         if not self.is_closed and self._abort_error is None:

@@ -2,10 +2,11 @@
 
 from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_site import annotation, call_site, warn_at
-from npurt.engine._clock import Clock, RecordedEvent, Timestamp
+from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
+from npurt.engine._hold import hold_stream
 from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
     after_crash,
@@ -20,7 +21,7 @@ from npurt.engine._observer import HostAccess, Observer
 from npurt.engine._operation import CommInfo, Operation
 from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
-from npurt.engine._scheduling import CallOrder, enqueue, stream_wait
+from npurt.engine._scheduling import CallOrder, enqueue, note_empty_wait, stream_wait
 from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
 from npurt.engine._stream_state import StreamState
@@ -58,11 +59,14 @@ __all__ = [
     "current_runtime",
     "end_runtime",
     "enqueue",
+    "hold_stream",
     "host_query",
     "host_wait",
     "lost_at_exit",
     "mark_synchronized",
+    "note_empty_wait",
     "observer_factories",
+    "precedes",
     "print_lost_errors",
     "replace_runtime",
     "stream_wait",

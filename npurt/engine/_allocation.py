@@ -8,14 +8,15 @@ lock and runs no Python code.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from npurt._threads import critical
 from npurt.driver import Site, format_site, host_bytes
 from npurt.engine._call_site import call_site
 from npurt.errors import ClosedError
@@ -26,8 +27,13 @@ if TYPE_CHECKING:
     from npurt.engine._runtime import Runtime
     from npurt.engine._stream_state import StreamState
 
-Release = Callable[[Mapping[Any, int]], None]
-"""Takes an allocation's memory back, given the last position at which each stream uses it. It never waits."""
+Release = Callable[["Allocation", Mapping[Any, int]], None]
+"""Takes an allocation's memory back, given the last position at which each stream uses it.
+
+It never waits. After Ctrl-C it may be called again, or for an allocation that got no memory.
+"""
+
+_MANY_STREAMS = 16
 
 
 class Owner:
@@ -38,7 +44,7 @@ class Owner:
 
 
 class Allocation:
-    """A range of device or pinned memory, with the streams that use it. `AllocationTable.add` makes one."""
+    """A range of device or pinned memory, with the streams that use it. `AllocationTable` makes one."""
 
     __slots__ = (
         "_bytes",
@@ -46,6 +52,7 @@ class Allocation:
         "_freed_at",
         "address",
         "attachment",
+        "block",
         "device",
         "history",
         "is_live",
@@ -61,20 +68,21 @@ class Allocation:
         self,
         runtime: Runtime,
         device: DeviceState | None,
-        address: int,
         nbytes: int,
         site: Site,
         owner: weakref.ref[Owner],
-        release: Release | None,
+        release: Release,
     ) -> None:
         self.runtime = runtime
         self.device = device
         """`None` for pinned host memory."""
-        self.address = address
+        self.address = 0
         self.nbytes = nbytes
         self.site = site
         self.owner = owner
         self.release = release
+        self.block: Any = None
+        """Its allocator's block, which only that allocator sets. It makes the allocation a `Lease`."""
         self.is_live = True
         """Whether new work may use it."""
         self.uses: dict[StreamState, int] = {}
@@ -102,19 +110,31 @@ class Allocation:
             "in that cycle can no longer use it"
         )
 
+    def note_use(self, stream: StreamState, position: int) -> None:
+        """Delay reuse until `stream` has passed `position`, or raise `ClosedError` if the memory was freed."""
+        uses = self.uses
+        if stream not in uses and len(uses) >= _MANY_STREAMS:
+            for other in list(uses):
+                if other.is_closed and other.completed >= other.position:
+                    uses.pop(other, None)
+        # `collect` clears `is_live` and then reads `uses`, so either this is refused or its use is seen there.
+        uses[stream] = position
+        if not self.is_live:
+            self.check_live()
+
     def free(self) -> None:
         """Refuse new work, and give the memory back as soon as no NumPy or DLPack view can reach it."""
-        self._freed_at, self.is_live = call_site(), False
+        site = call_site()
         view = None if self._exported is None else self._exported()
+        if view is not None:
+            self._exported = weakref.ref(view, lambda _: self.drop())
+        self._freed_at, self.is_live = site, False
         if view is None:
             self.drop()
-        else:
-            self._exported = weakref.ref(view, lambda _: self.drop())
 
     def drop(self) -> None:
         """Queue the release, as the end of its owner would. Doing so twice is harmless."""
-        if self.release is not None:
-            self.runtime.allocations.dropped.append(self.owner)
+        self.runtime.allocations.dropped.append(self.owner)
 
     def borrowed_bytes(self) -> np.ndarray[Any, Any]:
         """Return the memory for queued work. The view does not keep it alive, since `uses` protects it."""
@@ -122,13 +142,16 @@ class Allocation:
             self._bytes = host_bytes(self.address, self.nbytes, self.runtime.driver)
         return self._bytes
 
+    @critical
     def exported_bytes(self) -> np.ndarray[Any, Any]:
         """Return the memory for outside code. Every view of the result keeps it alive."""
-        memory = None if self._exported is None else self._exported()
-        if memory is None:
-            memory = host_bytes(self.address, self.nbytes, self.owner())
-            self._exported = weakref.ref(memory)
-        return memory
+        with self.runtime.allocations.lock:  # every view must come from one array, whose end `free` can wait for
+            self.check_live()
+            memory = None if self._exported is None else self._exported()
+            if memory is None:
+                memory = host_bytes(self.address, self.nbytes, self.owner())
+                self._exported = weakref.ref(memory)
+            return memory
 
     def has_views(self) -> bool:
         """Return whether outside code still holds a view from `exported_bytes`."""
@@ -141,64 +164,72 @@ class AllocationTable:
     def __init__(self, runtime: Runtime) -> None:
         self.dropped: deque[weakref.ref[Owner]] = deque()
         """The keys of the allocations that `collect` has yet to release."""
+        self.lock = threading.Lock()
         self._runtime = runtime
-        self._allocations: dict[weakref.ref[Owner], Allocation] = {}
+        self._allocations: dict[int, Allocation] = {}
+        """By the `id` of the weak reference to each one's owner."""
 
+    @critical
     def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
         """Allocate from the pool of `stream`, where that takes a position, or from the pool of idle blocks."""
         allocator = self._runtime.services.device_allocator(device.index)
         if stream is not None:
             stream.check_open()
-        if not nbytes:
-            return self.add(device, 0, 0, site, None)
-        block = allocator.allocate(nbytes, stream, site)
-        return self.add(device, block.address, nbytes, site, partial(allocator.free, block), stream)
-
-    def allocate_pinned(self, allocator: HostAllocator[Any], nbytes: int, site: Site) -> Owner:
-        if not nbytes:
-            return self.add(None, 0, 0, site, None)
-        block = allocator.allocate(nbytes)
-        return self.add(None, block.address, nbytes, site, partial(allocator.free, block))
-
-    def add(
-        self,
-        device: DeviceState | None,
-        address: int,
-        nbytes: int,
-        site: Site,
-        release: Release | None,
-        stream: StreamState | None = None,
-    ) -> Owner:
-        """Take charge of memory, and return its owner. `release` is `None` only for an empty array."""
-        runtime, owner = self._runtime, Owner()
-        key = weakref.ref(owner, None if release is None else self.dropped.append)
-        owner.allocation = allocation = Allocation(runtime, device, address, nbytes, site, key, release)
-        if release is not None:
-            runtime.is_used = True
-            self._allocations[key] = allocation
-            position = 0 if stream is None else stream.take_position()
-            for hook in runtime.services.observers.allocated:
-                hook(allocation, stream, position)
+        owner = self._register(device, nbytes, site, allocator.free)
+        if nbytes:
+            allocator.allocate(owner.allocation, stream)
+            self._announce(owner.allocation, owner.allocation.block.address, stream)
         return owner
 
+    @critical
+    def allocate_pinned(self, allocator: HostAllocator[Any], nbytes: int, site: Site) -> Owner:
+        owner = self._register(None, nbytes, site, allocator.free)
+        if nbytes:
+            allocator.allocate(owner.allocation)
+            self._announce(owner.allocation, owner.allocation.block.address, None)
+        return owner
+
+    @critical
+    def add(self, device: DeviceState, address: int, nbytes: int, site: Site, release: Release) -> Owner:
+        """Take charge of memory that came from no allocator, and return its owner."""
+        owner = self._register(device, nbytes, site, release)
+        self._announce(owner.allocation, address, None)
+        return owner
+
+    def _register(self, device: DeviceState | None, nbytes: int, site: Site, release: Release) -> Owner:
+        """Enter an allocation before it has memory. If an exception drops its owner, any that it got is released."""
+        runtime, owner = self._runtime, Owner()
+        key = weakref.ref(owner, self.dropped.append if nbytes else None)
+        owner.allocation = allocation = Allocation(runtime, device, nbytes, site, key, release)
+        if nbytes:
+            runtime.is_used = True
+            self._allocations[id(key)] = allocation
+        return owner
+
+    def _announce(self, allocation: Allocation, address: int, stream: StreamState | None) -> None:
+        allocation.address = address
+        position = 0 if stream is None else stream.take_position()
+        for hook in self._runtime.services.observers.allocated:
+            hook(allocation, stream, position)
+
+    @critical
     def collect(self) -> None:
-        """Give the memory of dropped allocations back to their allocators."""
-        while self.dropped:
-            try:
-                allocation = self._allocations.pop(self.dropped.popleft())
-            except LookupError:  # it was released before, or another thread took the last one
-                continue
-            # `enqueue` notes its use and then tests `is_live`, so either it is refused or its use is seen here.
-            allocation.is_live = False
-            uses, allocation.uses = allocation.uses, {}
-            for hook in self._runtime.services.observers.freed:
-                hook(allocation)
-            assert allocation.release is not None
-            allocation.release(uses)
-            allocation.attachment = None
+        """Give the memory of dropped allocations back. One leaves the queue last, so Ctrl-C only postpones it."""
+        with self.lock:
+            while self.dropped:
+                key = id(self.dropped[0])
+                allocation = self._allocations.get(key)
+                if allocation is not None:
+                    allocation.is_live = False
+                    for hook in self._runtime.services.observers.freed:
+                        hook(allocation)
+                    allocation.release(allocation, allocation.uses.copy())
+                    allocation.uses, allocation.attachment = {}, None
+                    del self._allocations[key]
+                del self.dropped[0]
 
     def all(self) -> list[Allocation]:
-        return list(self._allocations.values())
+        return [allocation for allocation in list(self._allocations.values()) if allocation.address]
 
     def find(self, address: int, nbytes: int) -> Owner | None:
         """Return the owner of the live device allocation that holds all of a range, if there is one."""

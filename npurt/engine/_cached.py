@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
+from npurt._threads import critical
+
 _T = TypeVar("_T")
 
 
@@ -20,6 +22,7 @@ class locked_cached_property(Generic[_T]):
     def __get__(self, instance: None, owner: type) -> locked_cached_property[_T]: ...
     @overload
     def __get__(self, instance: object, owner: type) -> _T: ...
+    @critical
     def __get__(self, instance: Any, owner: type) -> locked_cached_property[_T] | _T:
         if instance is None:
             return self

@@ -7,6 +7,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from npurt.driver import mark_driver_thread
 from npurt.errors import NpurtError
 
 
@@ -27,6 +28,7 @@ class DeferredCleanup:
             done.release()
 
         def run() -> None:
+            mark_driver_thread()
             try:
                 with contextlib.suppress(NpurtError):  # what is left is released, or reported, at the end
                     for step in steps:
@@ -37,11 +39,14 @@ class DeferredCleanup:
 
         if not self.is_closed:
             done.acquire()
-            self._running.add(done)
             try:
+                self._running.add(done)
                 _thread.start_new_thread(run, ())  # `threading` would take locks of its own
             except RuntimeError:  # no thread can start while the interpreter exits
                 finish()
+            except BaseException:
+                self._running.discard(done)  # it may not have started, and then `close` must not wait for it
+                raise
 
     def close(self, timeout: float) -> None:
         """Wait up to `timeout` seconds for each clean-up that has begun, and start no more."""

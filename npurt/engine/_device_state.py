@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from npurt._threads import critical, uninterruptible
+from npurt.driver import Driver
 from npurt.engine._call_site import call_site, warn_at
 from npurt.engine._stream_state import StreamState
 from npurt.errors import PortabilityWarning, UnsupportedError
@@ -21,8 +23,7 @@ class DeviceState:
         self.runtime = runtime
         self.index = index
         self.info = runtime.driver.device_info(index)
-        self.streams: list[StreamState] = []
-        """It is replaced and never changed in place, so it can be read without the runtime's lock."""
+        self._streams: dict[StreamState, None] = {}
         self.public_device: object = None
         """The one `npurt.Device` that stands for this state."""
         self._default_stream: StreamState | None = None
@@ -30,27 +31,32 @@ class DeviceState:
 
     def default_stream(self) -> StreamState:
         """Return the stream for work that names none."""
-        if self._default_stream is None:
-            with self.runtime.lock:
-                if self._default_stream is None:
-                    self._default_stream = self.create_stream("default")
-        return self._default_stream
+        return self._default_stream or self._create_default_stream()
 
+    @critical
+    def _create_default_stream(self) -> StreamState:
+        with self.runtime.lock:
+            if self._default_stream is None:
+                self._default_stream = self.create_stream("default")
+            return self._default_stream
+
+    @critical
     def create_stream(self, name: str | None) -> StreamState:
         self.runtime.is_used = True
-        stream = StreamState(self, name)
-        with self.runtime.lock:
-            self.streams = [*self.streams, stream]
+        return self._add_stream(self.runtime.driver, name)
+
+    @uninterruptible
+    def _add_stream(self, driver: Driver, name: str | None) -> StreamState:
+        stream = StreamState(self, driver, name)
+        self._streams[stream] = None
         return stream
 
-    def forget_closed_streams(self) -> None:
-        """Drop each closed stream from `streams`, once a device-wide wait has nothing more to learn from it."""
-        with self.runtime.lock:
-            self.streams = [
-                stream
-                for stream in self.streams
-                if not stream.is_closed or stream.failures or stream.synchronized < stream.position
-            ]
+    def streams(self) -> list[StreamState]:
+        """Return the open streams, and the closed ones from which a device-wide wait still has something to learn."""
+        return list(self._streams)
+
+    def forget_stream(self, stream: StreamState) -> None:
+        self._streams.pop(stream, None)
 
     def describe(self) -> str:
         """Name the device, with its rank in its oldest open communicator."""

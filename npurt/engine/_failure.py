@@ -6,9 +6,10 @@ import copy
 import threading
 import traceback
 import weakref
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from npurt.driver import Label, format_site
+from npurt._threads import critical
+from npurt.driver import Label, format_callers, format_site
 from npurt.engine._call_site import raising_site
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
 
@@ -17,26 +18,29 @@ if TYPE_CHECKING:
     from npurt.engine._stream_state import StreamState
 
 
-class Failure(NamedTuple):
+class Failure:
     """An exception in queued work. It stays in its stream's `failures` until a wait raises it."""
 
-    label: Label
-    stream: StreamState
-    cause: BaseException
+    def __init__(self, label: Label, stream: StreamState, cause: BaseException) -> None:
+        self.label = label
+        self.stream = stream
+        self.cause = cause
+        self.is_logged = False
 
     def to_error(self) -> NpurtError:
         """Return what the user sees: the cause together with the line that queued the work."""
         cause = self.cause
         queued = f"{self.label.name}, queued at {format_site(self.label.site)} on {self.stream}"
+        callers = format_callers(self.label.site)
         error: NpurtError
         if isinstance(cause, CommError | DriverError):
             error = copy.copy(cause)
-            error.args = (f"{cause}\n  in {queued}",)
+            error.args = (f"{cause}\n  in {queued}{'' if callers in str(cause) else callers}",)
             error.__cause__ = cause.__cause__
         else:
             site = raising_site(cause)
             where = "" if site is None else f" (at {format_site(site)})"
-            error = KernelError(f"{queued}, raised {summarize_error(cause)}{where}")
+            error = KernelError(f"{queued}, raised {summarize_error(cause)}{where}{callers}")
             error.__cause__ = cause
         return error
 
@@ -75,20 +79,26 @@ class FailureLog:
         self._lock = threading.RLock()
         self._reported: weakref.WeakSet[CommError] = weakref.WeakSet()
 
-    def take(self, failure: Failure) -> NpurtError | None:
-        """Return the error to raise, and let later work run again. Return `None` if another thread was first."""
-        stream = failure.stream
+    def raise_once(self, failure: Failure) -> None:
+        """Raise the failure's error and let later work run again, unless another thread was first."""
+        error, unraised = failure.to_error(), failure.stream.failures
+        self._log(failure)
+        if failure in unraised:  # neither Ctrl-C nor another thread can come between these three lines
+            del unraised[failure]
+            raise error
+
+    @critical
+    def _log(self, failure: Failure) -> None:
         with self._lock:
-            if failure not in stream.failures:
-                return None
-            # The order matters to a thread that queues work meanwhile: with the new cursor, its work is sure to run.
-            stream.runtime.driver.resume(failure.label)
+            if failure.is_logged:
+                return
             logged, end = failure.to_error(), FailureCursor()
             logged.__cause__ = None  # the cause's traceback would keep the failed work's memory
-            self.end.next, self.end = (stream, failure.label.position, logged, end), end
             self.note_reported(failure.cause)
-            stream.failures.remove(failure)
-        return failure.to_error()
+            # The order matters to a thread that queues work meanwhile: with the new cursor, its work is sure to run.
+            failure.stream.runtime.driver.resume(failure.label)
+            self.end.next, self.end = (failure.stream, failure.label.position, logged, end), end
+            failure.is_logged = True
 
     def note_reported(self, cause: BaseException) -> None:
         """Note that the program knows of an error. One that ends a communicator can fail many operations."""

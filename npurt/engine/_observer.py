@@ -9,7 +9,7 @@ from npurt.driver import Label
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation
-    from npurt.engine._clock import Timestamp
+    from npurt.engine._clock import Clock, Timestamp
     from npurt.engine._operation import Operation
     from npurt.engine._span import Span
     from npurt.engine._stream_state import StreamState
@@ -48,7 +48,7 @@ class Observer:
         """The driver has the operation. Its stream is still locked."""
 
     def interrupted(self, operation: Operation) -> None:
-        """An exception such as Ctrl-C came after `check` and before the last `queued`, in any hook or in the driver.
+        """An exception such as Ctrl-C came in the driver, or in some observer's `queued`.
 
         The driver may have none, some or all of the operation's commands. Its stream is still locked.
         """
@@ -56,8 +56,11 @@ class Observer:
     def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
         """`stream`, which is locked, was made to wait for `timestamp`."""
 
-    def host_waited(self, timestamp: Timestamp) -> None:
-        """A wait or a query told the program that `timestamp` was reached."""
+    def waited_for_nothing(self, stream: StreamState, label: Label, reason: str) -> None:
+        """`stream` was told to wait, but for something that orders nothing. `reason` follows "the wait" in a report."""
+
+    def host_waited(self, reached: Clock) -> None:
+        """A wait or a query told the program that these positions were reached. It may go on to raise a failure."""
 
     def host_accessed(self, access: HostAccess) -> None:
         """The host is about to touch memory. Raising refuses it."""
@@ -69,7 +72,7 @@ class Observer:
         """Outside code got the memory's address or a view of it."""
 
     def freed(self, allocation: Allocation) -> None:
-        """Memory is about to go back to its allocator."""
+        """Memory is about to go back to its allocator. After Ctrl-C this may come twice, or without `allocated`."""
 
     def close(self) -> None:
         """The runtime is ending. Its streams are drained but still open."""
@@ -91,6 +94,7 @@ class Observers:
         self.queued = bound(Observer.queued)
         self.interrupted = bound(Observer.interrupted)
         self.stream_waited = bound(Observer.stream_waited)
+        self.waited_for_nothing = bound(Observer.waited_for_nothing)
         self.host_waited = bound(Observer.host_waited)
         self.host_accessed = bound(Observer.host_accessed)
         self.allocated = bound(Observer.allocated)

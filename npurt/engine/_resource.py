@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from npurt._threads import this_thread, uninterruptible
 from npurt.driver import Label, format_site
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import Timestamp
@@ -24,8 +25,8 @@ class Resource(ABC):
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.lock = threading.Lock()
-        """Held while work is queued."""
+        self.lock = threading.RLock()
+        """Held while work is queued. Unlike a plain lock, it can be released only by its holder."""
         self.is_open = True
         self.is_closed = False
         self.closed_where = ""
@@ -47,10 +48,16 @@ class Resource(ABC):
         return all(timestamp.stream.is_closed or handle.query() for timestamp, handle in self.pending())
 
     def close(self, name: str) -> None:
-        """Wait for the queued work, and release the handle even if that work failed. `name` is the user's call."""
+        """Wait for the queued work, and release the handle even if that work failed. `name` is the user's call.
+
+        On a thread that may not wait, it is `close_later`.
+        """
         if self.is_closed or self.runtime.ended is not None:
             return
         self.closed_where = f" at {format_site(call_site())}"
+        if this_thread.refusal is not None:
+            self.close_later()
+            return
         try:
             with self.lock:  # so that no work is half queued
                 self.is_open = False
@@ -78,6 +85,7 @@ class Resource(ABC):
         else:
             self.close_later()
 
+    @uninterruptible
     def release(self) -> None:
         """Release the handle now, whatever is queued. Only the first call does anything."""
         with self._release_lock:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from npurt._threads import this_thread
+from npurt._threads import critical, this_thread
 from npurt.config import Settings
 from npurt.driver import Capability, Driver, Site
 from npurt.engine._allocation import AllocationTable
@@ -18,6 +18,7 @@ from npurt.engine._services import Services
 from npurt.errors import ClosedError, NpurtError, UnsupportedError
 
 if TYPE_CHECKING:
+    from npurt.engine._hold import Hold
     from npurt.engine._operation import Operation
     from npurt.engine._stream_state import StreamState
 
@@ -43,13 +44,15 @@ class Runtime:
     def __init__(self, on_start: Callable[[], None]) -> None:
         self.settings = Settings()
         self.lock = threading.RLock()
-        """Guards the creation of `services` and of devices, and each device's list of streams."""
+        """Guards the creation of `services` and of devices, and of their default streams."""
         self.communicators: list[CommunicatorRank] = []
         """Those not yet released, oldest first. Each adds and removes itself."""
         self.allocations = AllocationTable(self)
         self.cleanup = DeferredCleanup()
         self.guards: dict[Callable[[Operation], None], int] = {}
         """Checks that `enqueue` applies to one thread's operations, each with that thread. An open batch has one."""
+        self.holds: list[Hold] = []
+        """The open `hold` blocks, oldest first."""
         self.failures = FailureLog()
         self.portability_warnings: set[str] = set()
         """The chip's refusals that have been warned about."""
@@ -94,6 +97,7 @@ class Runtime:
         if capability not in self.driver.capabilities:
             raise UnsupportedError(f"{purpose} needs {capability.value}, which driver {self.settings.driver!r} lacks")
 
+    @critical
     def device(self, index: int) -> DeviceState:
         with self.lock:
             if index not in self._devices:
@@ -110,4 +114,4 @@ class Runtime:
 
     def streams(self) -> list[StreamState]:
         """Return the streams of all devices."""
-        return [stream for device in list(self._devices.values()) for stream in device.streams]
+        return [stream for device in list(self._devices.values()) for stream in device.streams()]

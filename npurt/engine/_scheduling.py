@@ -54,17 +54,15 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
             _apply_guards(operation)
         for hook in observers.check:
             hook(operation)
-        has_launched = False
+        is_launching = has_launched = False
         try:
             for span in (*operation.reads, *operation.writes, *operation.retains):
-                allocation = span.allocation
-                allocation.uses[stream] = position
-                if not allocation.is_live:
-                    allocation.check_live()
+                span.allocation.note_use(stream, position)
             for recorded in waits:
                 stream.handle.wait(recorded.event, label)
             for hook in observers.launching:
                 hook(operation)
+            is_launching = True
             for command in operation.commands:
                 launch(command, stream.handle, label)
                 has_launched = True
@@ -76,15 +74,15 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
         except BaseException as error:
             stream.position = position  # whatever has noted this position must be able to wait for it
             # The driver has nothing only if it refused the first command. After Ctrl-C, it may have any of them.
-            if has_launched or not isinstance(error, NpurtError):
-                for recorded in waits:
-                    stream.handle.wait(recorded.event, label)
+            if has_launched or (is_launching and not isinstance(error, NpurtError)):
                 stream.clock = clock
                 if order is not None:
                     order.last = stream.record_while_locked()
                 for hook in observers.interrupted:
                     hook(operation)
             raise
+        if waits:
+            stream.drop_closed_from_clock()
 
 
 def _waits_of(operation: Operation, order: CallOrder | None) -> list[RecordedEvent]:
@@ -117,9 +115,18 @@ def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
     with stream.lock:
         stream.check_open()
         if source is stream:
+            note_empty_wait(stream, "is for the stream itself")
             return
         label = Label("wait", call_site(), stream.position + 1)
         stream.handle.wait(recorded.event, label)
         stream.clock, stream.position = stream.clock_after(recorded.timestamp, stream.clock), label.position
+        stream.drop_closed_from_clock()
         for hook in stream.runtime.services.observers.stream_waited:
             hook(stream, recorded.timestamp, label)
+
+
+@critical
+def note_empty_wait(stream: StreamState, reason: str) -> None:
+    """Tell the observers of a wait that orders nothing, so that a race report can point at it."""
+    for hook in stream.runtime.services.observers.waited_for_nothing:
+        hook(stream, Label("wait", call_site(), stream.position), reason)

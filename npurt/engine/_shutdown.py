@@ -85,9 +85,11 @@ def _take_failures(runtime: Runtime) -> list[NpurtError]:
     for stream in runtime.streams():
         for failure in list(stream.failures):
             was_reported = runtime.failures.was_reported(failure.cause)
-            error = runtime.failures.take(failure)
-            if error is not None and not was_reported:
-                lost.append(error)
+            try:
+                runtime.failures.raise_once(failure)
+            except NpurtError as error:
+                if not was_reported:
+                    lost.append(error.with_traceback(None))
     return lost
 
 

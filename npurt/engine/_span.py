@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from npurt._threads import critical
 from npurt.driver import Label
 from npurt.engine._allocation import Owner
 from npurt.engine._call_site import call_site
@@ -26,9 +27,14 @@ class Span:
         """The bytes in one element, so that a report can give a range in elements."""
         return 1
 
+    def describe(self) -> str:
+        """Say what kind of array it is, for a report."""
+        return f"{self.nbytes}-byte"
+
     def overlaps(self, other: Span) -> bool:
         return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
 
+    @critical
     def note_export(self) -> None:
         """Announce that outside code gets the address of the memory, or a view of it."""
         self.allocation.check_live()
@@ -53,4 +59,9 @@ class Span:
         start, end = bounds or (self.address, self.address + self.nbytes)
         if start < end:
             for hook in runtime.services.observers.host_accessed:
-                hook(HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+                _notify(hook, HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+
+
+@critical
+def _notify(hook: Callable[[HostAccess], None], access: HostAccess) -> None:
+    hook(access)

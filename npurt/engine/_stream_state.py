@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from npurt.driver import DriverEvent, Label
+from npurt._threads import critical
+from npurt.driver import Driver, DriverEvent, Label, Site
 from npurt.engine._call_site import call_site
-from npurt.engine._clock import Clock, RecordedEvent, Timestamp
+from npurt.engine._clock import Clock, RecordedEvent, Succession, Timestamp, precedes
 from npurt.engine._failure import Failure
 from npurt.engine._resource import Resource
 from npurt.engine._waits import Waitable
@@ -24,7 +26,7 @@ _serials = itertools.count(1)
 class StreamState(Resource):
     """One stream, behind an `npurt.Stream` or inside a communicator. Its lock keeps positions in the driver's order."""
 
-    def __init__(self, device: DeviceState, name: str | None) -> None:
+    def __init__(self, device: DeviceState, driver: Driver, name: str | None) -> None:
         super().__init__(device.runtime)
         self.device = device
         self.serial = next(_serials)
@@ -36,13 +38,19 @@ class StreamState(Resource):
         """How far the program has waited on the host. All that it does afterwards is ordered after this."""
         self.completed = 0
         """How far the work is known to be done, by any means. It lets memory be reused, and orders nothing."""
-        self.failures: list[Failure] = []
-        """Those that no wait has raised yet."""
+        self.successors: tuple[Succession, ...] = ()
+        """Once it is closed: the streams that run after it and have dropped it from their clocks."""
+        self.shortcut: Succession | None = None
+        """A successor of its successors, which the last search through them ended at."""
+        self.predecessors: deque[Succession] = deque()
+        """The closed streams that it has dropped from its clock and that the host has yet to wait for, in order."""
+        self.failures: dict[Failure, None] = {}
+        """Those that no wait has raised yet, in order."""
         self.is_hidden = False
         """Whether the user reaches it only through `Work` objects."""
         self._fences: deque[tuple[int, DriverEvent]] = deque()
         """Events that `has_completed` recorded to learn how far the work is, with their positions."""
-        self.handle = self.runtime.driver.create_stream(device.index, self.name, self._note_failure)
+        self.handle = driver.create_stream(device.index, self.name, self._note_failure)
 
     def __str__(self) -> str:
         return f"stream {self.name!r} of device {self.device.index}"
@@ -67,6 +75,7 @@ class StreamState(Resource):
         """Return the end of what is queued. It needs no lock, since both fields advance after the driver's call."""
         return Timestamp(self, self.position, self.clock)
 
+    @critical
     def record(self, timing: bool = False) -> RecordedEvent:
         """Record an event at the end of what is queued."""
         with self.lock:
@@ -92,20 +101,45 @@ class StreamState(Resource):
 
     def follows(self, other: Any, position: int) -> bool:
         """Return whether work queued here from now on runs after that position of the stream `other`."""
-        return other is self or position <= other.synchronized or position <= self.clock.get(other, 0)
+        return precedes(other, position, self, self.clock)
+
+    def drop_closed_from_clock(self) -> None:
+        """Become the successor of the closed streams in its clock, which changes no order. The lock must be held."""
+        closed = {other: reached for other, reached in self.clock.items() if other.is_closed and not other.failures}
+        if closed:
+            clock = {other: reached for other, reached in self.clock.items() if other not in closed}
+            for other, reached in closed.items():
+                if not precedes(other, reached, self, clock):
+                    step = Succession(other, reached, self, self.position)
+                    self.predecessors.append(step)
+                    other.successors += (step,)
+            self.clock = clock
+
+    def forget_synchronized(self) -> None:
+        """Drop what a host wait has made needless: predecessors and, if it is closed, the device's entry for it."""
+        while self.predecessors and self.predecessors[0].position <= self.synchronized:
+            del self.predecessors[0]
+        if self.is_closed and not self.failures and self.synchronized >= self.position:
+            self.successors, self.shortcut = (), None
+            self.device.forget_stream(self)
 
     def has_completed(self, position: int) -> bool:
         """Return whether the work up to `position` is done. It never blocks, and orders nothing."""
-        # The lock can be held for long: HCCL's first operation blocks until the peers arrive.
-        if position > self.completed and self.lock.acquire(blocking=False):
-            try:
+        if position <= self.completed:
+            return True
+        try:
+            # The lock can be held for long: HCCL's first operation blocks until the peers arrive.
+            if self.lock.acquire(blocking=False):
                 fences = self._fences
                 if not self.is_closed and (not fences or fences[-1][0] < position):
                     fences.append((self.position, self.handle.record(False)))
                 while fences and fences[0][1].query():
                     self.note_completed(fences.popleft()[0])
-            finally:
+        finally:
+            try:  # noqa: SIM105  (Ctrl-C can hide the result of `acquire`, and could end `contextlib.suppress` too)
                 self.lock.release()
+            except RuntimeError:
+                pass
         return position <= self.completed
 
     def note_completed(self, position: int) -> None:
@@ -124,6 +158,20 @@ class StreamState(Resource):
             self.note_completed(position)
         return True
 
+    def drain_unless_held(self) -> Site | None:
+        """Like `drain`, but if a `hold` of this thread stops the work, wait only for what came before the hold.
+
+        Return that hold's site, or `None` if all the work is done.
+        """
+        for hold in list(self.runtime.holds):
+            if hold.thread == threading.get_ident() and hold.stops(self):
+                if (before := hold.earlier_work.get(self)) is not None:
+                    before.event.synchronize(None, Label("a wait for memory", call_site()))
+                    self.note_completed(before.timestamp.position)
+                return hold.site
+        self.drain()
+        return None
+
     def pending(self) -> Sequence[tuple[Timestamp, Waitable]]:
         return [(self.now(), self.handle)]
 
@@ -135,7 +183,7 @@ class StreamState(Resource):
                     self.handle.synchronize(None, Label("closing a stream", call_site()))
             finally:
                 self.handle.close()
-        self.device.forget_closed_streams()
+        self.forget_synchronized()
 
     def _note_failure(self, label: Label, error: BaseException) -> None:
-        self.failures.append(Failure(label, self, error))
+        self.failures[Failure(label, self, error)] = None

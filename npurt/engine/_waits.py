@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
+from npurt._threads import critical
 from npurt.driver import DriverEvent, DriverStream, Label
 from npurt.engine._call_site import call_site
-from npurt.engine._clock import Timestamp
+from npurt.engine._clock import Clock, Timestamp, covered_by
 from npurt.engine._operation import Operation
 from npurt.errors import WaitTimeoutError
 
@@ -58,18 +60,25 @@ def mark_synchronized(*timestamps: Timestamp) -> None:
 
     Whatever any thread of the process does from now on is ordered after them.
     """
-    failures = []
-    for timestamp in timestamps:
-        for stream, position in timestamp.covered():
-            if position > stream.synchronized:
-                stream.synchronized = position
-                stream.note_completed(position)
-            if stream.failures:
-                failures += [failure for failure in stream.failures if failure.label.position <= position]
-    for failure in failures:
-        error = failure.stream.runtime.failures.take(failure)
-        if error is not None:
-            raise error
-    for timestamp in timestamps:
-        for hook in timestamp.stream.runtime.services.observers.host_waited:
-            hook(timestamp)
+    if timestamps:
+        reached = _note_reached(timestamps)
+        for stream, position in reached.items():
+            for failure in list(stream.failures) if stream.failures else ():
+                if failure.label.position <= position:
+                    stream.runtime.failures.raise_once(failure)
+
+
+@critical
+def _note_reached(timestamps: Sequence[Timestamp]) -> Clock:
+    """Advance `synchronized` on every stream that the timestamps cover, and return those streams' positions."""
+    reached = covered_by(timestamps)
+    for stream, position in reached.items():
+        if position > stream.synchronized:
+            stream.synchronized = position
+            stream.note_completed(position)
+    for hook in timestamps[0].stream.runtime.services.observers.host_waited:
+        hook(reached)
+    for stream in reversed(reached):  # so that after Ctrl-C, the next wait still finds the rest
+        if stream.predecessors or stream.is_closed:
+            stream.forget_synchronized()
+    return reached

@@ -96,7 +96,7 @@ def _clear_failures(device: Device) -> None:
             device.synchronize(_DRAIN_SECONDS)
         except (KernelError, CommError) as error:
             print_lost_errors([error] if isinstance(error, KernelError) else [])
-            if any(stream_state.failures for stream_state in device._state.streams):
+            if any(stream_state.failures for stream_state in device._state.streams()):
                 continue
         except NpurtError:
             pass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from npurt.driver import Site
@@ -24,7 +24,9 @@ class StreamProgress(Protocol):
     @property
     def position(self) -> int: ...
     @property
-    def is_closed(self) -> bool: ...
+    def name(self) -> str: ...
+    @property
+    def is_open(self) -> bool: ...
 
     def follows(self, other: StreamProgress, position: int) -> bool:
         """Return whether work queued here from now on runs after that position of `other`."""
@@ -32,8 +34,8 @@ class StreamProgress(Protocol):
     def has_completed(self, position: int) -> bool:
         """Return whether the work up to `position` is done. Never blocks."""
 
-    def drain(self) -> object:
-        """Block until the work queued so far is done."""
+    def drain_unless_held(self) -> Site | None:
+        """Block until the work queued so far is done, or return the site of this thread's `hold` that stops it."""
 
 
 class State(enum.Enum):
@@ -51,12 +53,17 @@ USED, PENDING, FREE, HOLE = State  # looking a member up on its class costs as m
 class Extent:
     """A range of addresses that an allocator hands out."""
 
-    __slots__ = ("address", "size", "state", "waits")
+    __slots__ = ("address", "requested", "size", "state", "uses", "waits")
+
+    uses: Mapping[StreamProgress, int]
+    """While pending: the last position at which each stream used it."""
 
     def __init__(self, address: int, size: int, state: State) -> None:
         self.address = address
         self.size = size
         self.state = state
+        self.requested = 0
+        """The bytes that were asked for. In a used block, 0 means that an exception kept it from being handed out."""
         self.waits = 0
         """While pending: how many streams have yet to get past it."""
 
@@ -64,7 +71,7 @@ class Extent:
 class Block(Extent):
     """One piece of a segment, linked to its neighbours. A hole is a piece with no memory behind it."""
 
-    __slots__ = ("busy_until", "freed_at_search", "next", "pool", "previous", "requested", "site")
+    __slots__ = ("busy_until", "freed_at_search", "next", "pool", "previous", "site")
 
     def __init__(self, pool: Pool, address: int, size: int, state: State) -> None:
         self.address = address
@@ -117,6 +124,22 @@ class Pool:
         """Return the one block of a new segment, which is not indexed yet."""
         self.segments[address] = block = Block(self, address, size, state)
         return block
+
+    def blocks(self) -> Iterator[Block]:
+        for first in self.segments.values():
+            yield from first.onwards()
+
+    def repair(self) -> None:
+        """Free what was never handed out, merge what should be merged, and index the blocks afresh."""
+        self.free, self.holes = FreeIndex(), {}
+        for block in self.blocks():
+            if block.state is USED and not block.requested:
+                block.state = FREE
+        for block in self.blocks():
+            if block.state in (FREE, HOLE):
+                while block.next is not None and block.next.state is block.state:
+                    _absorb_next(block, block.next)
+                self.put(block)
 
     def origin_of(self, block: Block) -> int:
         """Return where the block's segment starts."""

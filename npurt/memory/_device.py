@@ -2,46 +2,52 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from npurt.config import format_size
-from npurt.driver import Driver, Site
-from npurt.errors import OutOfMemoryError
-from npurt.memory._blocks import BLOCK_STEP, FREE, USED, Block, Pool, StreamProgress, round_up
+from npurt._threads import critical
+from npurt.driver import Driver
+from npurt.errors import OutOfMemoryError, PortabilityWarning
+from npurt.memory._allocator import Allocator, Lease, Steps, exclusive
+from npurt.memory._blocks import BLOCK_STEP, FREE, PENDING, USED, Block, Pool, StreamProgress, round_up
 from npurt.memory._device_ledger import DeviceLedger
 from npurt.memory._expandable import Expander
 from npurt.memory._options import MIB, UNLIMITED, AllocatorOptions
+from npurt.memory._out_of_memory import Shortage
 from npurt.memory._pending import PendingFrees
 from npurt.memory._snapshot import describe_segments
+from npurt.memory._stranding import StrandedCache
+from npurt.memory._usage import Usage
 
 _SMALL_BLOCK = MIB
 _SMALL_SEGMENT = 2 * MIB
 _OWN_SEGMENT = 10 * MIB  # a block of this size or more gets a segment cut to fit
 _LAZY_RECLAIM_LIMIT = 512
-_ABANDONED_BYTES, _ABANDONED_POOLS = 256 * MIB, 64
+
+_PoolKey = tuple[StreamProgress | None, bool]
+"""A pool's stream, and whether its blocks are small."""
 
 
-class DeviceAllocator:
+class DeviceAllocator(Allocator):
     """The caching allocator of one device, with torch_npu's policy.
 
     It takes segments from the driver and splits them into blocks. Each stream has a pool of small and one of large
-    blocks, and so has memory allocated with no stream. It is thread-safe, and never holds its lock while it waits for
-    a stream.
+    blocks, and so has memory allocated with no stream.
     """
 
     def __init__(self, driver: Driver, device: int, options: AllocatorOptions) -> None:
+        super().__init__()
         self._driver = driver
         self._device = device
         self._options = options
         self._has_divisions = any(options.roundup_power2_divisions)
         self._padding = driver.device_info(device).block_padding
         self._capacity = driver.mem_info(device)[1]
-        self._lock = threading.Lock()
-        self._pools: dict[tuple[StreamProgress | None, bool], Pool] = {}
+        self._pools: dict[_PoolKey, Pool] = {}
         self._pending = PendingFrees(self._complete_free, per_stream=True)
         self._large_searches = 0
+        self._stranded = StrandedCache(self._capacity)
         self._ledger = DeviceLedger(options)
         self.history = self._ledger.history
 
@@ -55,55 +61,95 @@ class DeviceAllocator:
             ]
         self.set_fraction(options.per_process_memory_fraction)
 
-    def allocate(self, nbytes: int, stream: StreamProgress | None, site: Site) -> Block:
-        """Return a block for `nbytes` > 0 from the pool of `stream`, or from the pool of idle blocks."""
-        size = self._round(nbytes)
-        key = (stream, size <= _SMALL_BLOCK)
-        with self._lock:
-            pool = self._pools.get(key) or Pool(*key)
-            block = self._reclaim_and_find(pool, size) or self._obtain(pool, size, nbytes)
-            block = self._take(block, size)
-            block.requested, block.site = nbytes, site
-            self._ledger.count_allocation(block)
-            return block
+    def allocate(self, lease: Lease, stream: StreamProgress | None) -> None:
+        """Give the lease a block for its `nbytes` > 0, from the pool of `stream` or from the pool of idle blocks."""
+        size = self._round(lease.nbytes)
+        if self._allocate_cached(lease, stream, size):
+            return
+        holds = self._run(self._allocate_new(lease, stream, size))
+        if lease.block is None:
+            raise self._shortage(lease.nbytes, stream).to_error(holds)
+        if (message := self._stranded.take_warning()) is not None:
+            warnings.warn_explicit(f"on device {self._device}, {message}", PortabilityWarning, *lease.site[:2])
 
-    def free(self, block: Block, uses: Mapping[StreamProgress, int]) -> None:
-        """Take back a block, given the last position at which each stream used it. Never waits."""
-        with self._lock:
-            self._ledger.count_free_request(block)
-            owner = block.pool.stream
-            # Its own stream may use it again at once, but `busy_until` keeps the driver from getting it back yet.
-            if owner is not None and len(uses) == 1 and owner in uses:
-                block.busy_until = max(block.busy_until, uses[owner])
-                self._complete_free(block)
-                return
-            if owner is not None and uses:
-                block.busy_until = owner.position
-            self._pending.add(block, uses, owner)
+    @exclusive
+    def free(self, lease: Lease, uses: Mapping[StreamProgress, int]) -> None:
+        block: Block | None = lease.block
+        if block is None:
+            return
+        self._ledger.count_free_request(block)
+        owner = block.pool.stream
+        # Its own stream may use it again at once, but `busy_until` keeps the driver from getting it back yet.
+        if owner is not None and len(uses) == 1 and owner in uses:
+            block.busy_until = max(block.busy_until, uses[owner])
+            block.state, lease.block = FREE, None
+            self._complete_free(block)
+            return
+        if owner is not None and uses:
+            block.busy_until = owner.position
+        block.state, block.uses, lease.block = PENDING, uses, None
+        self._pending.add(block, owner)
 
+    @critical
     def empty_cache(self) -> None:
-        with self._lock:
-            self._flush()
+        self._run(self._flush())
 
     def set_fraction(self, fraction: float) -> None:
         self._cap = int(fraction * self._capacity) if fraction < 1 else None
 
+    @critical
+    @exclusive
     def stats(self) -> dict[str, int]:
         limit = self._options.max_split_size
-        with self._lock:
-            return self._ledger.flat() | {"max_split_size": -1 if limit == UNLIMITED else limit}
+        return self._ledger.flat() | {"max_split_size": -1 if limit == UNLIMITED else limit}
 
+    @critical
+    @exclusive
     def reset_peaks(self) -> None:
-        with self._lock:
-            self._ledger.reset_peaks()
+        self._ledger.reset_peaks()
 
+    @critical
+    @exclusive
     def reset_accumulated(self) -> None:
-        with self._lock:
-            self._ledger.reset_accumulated()
+        self._ledger.reset_accumulated()
 
+    @critical
+    @exclusive
     def snapshot(self) -> list[dict[str, Any]]:
-        with self._lock:
-            return describe_segments(self._device, self._pools.values(), bool(self._expanders))
+        return describe_segments(self._device, self._pools.values(), bool(self._expanders))
+
+    @critical
+    @exclusive
+    def usage(self) -> Usage:
+        return Usage(self._pools.values(), is_expandable=bool(self._expanders))
+
+    def _repair(self) -> None:
+        for pool in self._pools.values():
+            pool.repair()
+        blocks = [block for pool in self._pools.values() for block in pool.blocks()]
+        for block in blocks:
+            if block.state is FREE:
+                block.requested, block.site = 0, None
+        self._ledger.recount(blocks)
+        self._pending.repair(blocks)
+
+    @exclusive
+    def _allocate_cached(self, lease: Lease, stream: StreamProgress | None, size: int) -> bool:
+        key = (stream, size <= _SMALL_BLOCK)
+        block = self._reclaim_and_find(self._pools.get(key) or Pool(*key), size)
+        if block is not None:
+            self._hand_out(block, size, lease)
+        return block is not None
+
+    def _allocate_new(self, lease: Lease, stream: StreamProgress | None, size: int) -> Steps:
+        block = yield from self._obtain((stream, size <= _SMALL_BLOCK), size)
+        if block is not None and lease.is_live:
+            self._hand_out(block, size, lease)
+
+    def _hand_out(self, block: Block, size: int, lease: Lease) -> None:
+        block = self._take(block, size)
+        block.requested, block.site, lease.block = lease.nbytes, lease.site, block
+        self._ledger.count_allocation(block)
 
     def _round(self, nbytes: int) -> int:
         padded, step = nbytes + self._padding, BLOCK_STEP
@@ -137,7 +183,7 @@ class DeviceAllocator:
         return None if is_oversize else block
 
     def _take(self, block: Block, size: int) -> Block:
-        """Hand out `size` bytes of a free block, or all of it where torch_npu would not split it."""
+        """Mark `size` bytes of a free block as used, or all of it where torch_npu would not split it."""
         pool = block.pool
         if self._expanders:
             pool.remove(block)
@@ -170,30 +216,35 @@ class DeviceAllocator:
         elif absorbed:
             self._ledger.count_split(pool, -absorbed, size - block.size)
 
-    def _obtain(self, pool: Pool, size: int, nbytes: int) -> Block:
+    def _obtain(self, key: _PoolKey, size: int) -> Generator[set[StreamProgress], None, Block | None]:
         """Get a block from the driver when the cache has none that fits, giving up more of the cache at each retry."""
-        if nbytes >= 1 << 60:
-            raise self._out_of_memory(nbytes)
-        self._release_abandoned()
-        self._collect_garbage()
+        if size >= 1 << 60:
+            return None
+        self._release_stranded()
+        yield from self._collect_garbage()
         options = self._options
         if options.throw_on_npumalloc_oom:
-            needed = self._ledger.reserved_bytes.current + self._cost(pool, size)
+            needed = self._ledger.reserved_bytes.current + self._cost(self._pool(key), size)
             if options.per_process_memory_fraction * self._capacity < needed and self._is_within_cap(needed):
                 self._ledger.tallies["num_oom_rejections"] += 1
-                raise self._out_of_memory(nbytes)
-        block = self._grow(pool, size)
-        if block is None and options.max_split_size != UNLIMITED and self._release_oversize(pool, size):
-            block = self._grow(pool, size)
+                return None
+        block = self._grow(self._pool(key), size)
+        if block is None and options.max_split_size != UNLIMITED:
+            yield self._busy_streams(self._pool(key).free.at_least(options.max_split_size))
+            if self._release_oversize(self._pool(key), size):
+                block = self._grow(self._pool(key), size)
         if block is None:
-            self._flush()
+            yield from self._flush()
             self._ledger.tallies["num_alloc_retries"] += 1
-            block = self._find(pool, size) or self._grow(pool, size)
+            block = self._find(self._pool(key), size) or self._grow(self._pool(key), size)
         if block is None:
             self._ledger.tallies["num_ooms"] += 1
-            self.history.note("oom", pool, size, device_free=self._driver.mem_info(self._device)[0])
-            raise self._out_of_memory(nbytes)
+            self.history.note("oom", self._pool(key), size, device_free=self._driver.mem_info(self._device)[0])
         return block
+
+    def _pool(self, key: _PoolKey) -> Pool:
+        """Return a pool, made if need be. Whenever the lock is not held, another thread may drop an empty one."""
+        return self._pools.get(key) or self._pools.setdefault(key, Pool(*key))
 
     def _cost(self, pool: Pool, size: int) -> int:
         """Return how many more bytes would be reserved to serve a block of `size`."""
@@ -210,8 +261,6 @@ class DeviceAllocator:
 
     def _grow(self, pool: Pool, size: int) -> Block | None:
         """Return a new free block of at least `size` bytes, or `None` if the driver or the cap refuses."""
-        # While this thread waited for a stream, another may have made or dropped the pool.
-        pool = self._pools.setdefault((pool.stream, pool.is_small), pool)
         cost = self._cost(pool, size)
         if cost > self._capacity or not self._is_within_cap(self._ledger.reserved_bytes.current + cost):
             return None
@@ -224,16 +273,14 @@ class DeviceAllocator:
         self._ledger.count_reserved(pool, address, cost)
         return pool.put(pool.add_segment(address, cost, FREE))
 
-    def _release_abandoned(self) -> None:
-        """Release what closed streams have cached, once it is much. torch_npu never closes a stream."""
-        closed = [pool for pool in self._pools.values() if pool.stream is not None and pool.stream.is_closed]
-        if (
-            sum(block.size for pool in closed for block in pool.free.at_least()) > _ABANDONED_BYTES
-            or len(closed) > _ABANDONED_POOLS
-        ):
-            self._release_idle(block for block in self._releasable() if block.pool in closed)
+    def _release_stranded(self) -> None:
+        pools = self._stranded.due(self._pools.values())
+        for pool in pools:
+            before = self._ledger.reserved_bytes.current
+            self._release_idle([pool])
+            self._stranded.count(before - self._ledger.reserved_bytes.current)
 
-    def _collect_garbage(self) -> None:
+    def _collect_garbage(self) -> Steps:
         """Release the older free large segments while more is reserved than `garbage_collection_threshold`."""
         threshold = self._options.garbage_collection_threshold
         if threshold is None or self._cap is None:
@@ -241,9 +288,9 @@ class DeviceAllocator:
         limit, reserved = int(threshold * self._cap), self._ledger.reserved_bytes
         if reserved.current <= limit:
             return
-        self._wait_for(self._busy_streams(self._free_segments(is_small=False)))
+        yield self._busy_streams(self._free_segments(self._pools.values(), is_small=False))
         while reserved.current > limit:
-            candidates = [block for block in self._free_segments(is_small=False) if block.is_idle]
+            candidates = [block for block in self._free_segments(self._pools.values(), is_small=False) if block.is_idle]
             if not candidates:
                 break
             total = sum(block.freed_at_search for block in candidates)
@@ -254,7 +301,6 @@ class DeviceAllocator:
     def _release_oversize(self, pool: Pool, size: int) -> bool:
         """Release free segments above `max_split_size_mb`, and return whether that made room for `size` bytes."""
         limit = self._options.max_split_size
-        self._wait_for(self._busy_streams(pool.free.at_least(limit)))
         oversize = [block for block in pool.free.at_least(limit) if block.is_whole_segment and block.is_idle]
         missing = max(size, limit)
         for block in [block for block in oversize if block.size >= missing][:1] or reversed(oversize):
@@ -264,46 +310,39 @@ class DeviceAllocator:
                 return True
         return False
 
-    def _flush(self) -> None:
+    def _flush(self) -> Steps:
         """Wait for all work that holds cached memory, and give that memory back to the driver."""
         self._ledger.tallies["num_sync_all_streams"] += 1
-        self._wait_for(self._pending.streams())
+        yield self._pending.streams()
         self._pending.poll()
-        self._wait_for(self._busy_streams(self._releasable()))
-        self._release_idle(self._releasable())
+        yield self._busy_streams(self._releasable(self._pools.values()))
+        self._release_idle(list(self._pools.values()))
 
-    def _release_idle(self, blocks: Iterable[Block]) -> None:
-        for block in list(blocks):
+    def _release_idle(self, pools: Collection[Pool]) -> None:
+        for block in list(self._releasable(pools)):
             if block.is_idle:
                 self._release(block)
-        self._pools = {key: pool for key, pool in self._pools.items() if pool.segments}
+        for pool in pools:
+            if not pool.segments:
+                del self._pools[pool.stream, pool.is_small]
 
-    def _releasable(self) -> Iterator[Block]:
+    def _releasable(self, pools: Collection[Pool]) -> Iterator[Block]:
         if self._expanders:
-            for pool in self._pools.values():
+            for pool in pools:
                 yield from pool.free.at_least(_SMALL_SEGMENT)
         else:
-            yield from self._free_segments(is_small=False)
-            yield from self._free_segments(is_small=True)
+            yield from self._free_segments(pools, is_small=False)
+            yield from self._free_segments(pools, is_small=True)
 
-    def _free_segments(self, *, is_small: bool) -> Iterator[Block]:
-        for pool in self._pools.values():
+    @staticmethod
+    def _free_segments(pools: Iterable[Pool], *, is_small: bool) -> Iterator[Block]:
+        for pool in pools:
             if pool.is_small == is_small:
-                yield from (b for b in pool.segments.values() if b.state is FREE and b.next is None)
+                yield from (block for block in pool.segments.values() if block.state is FREE and block.next is None)
 
     @staticmethod
     def _busy_streams(blocks: Iterable[Block]) -> set[StreamProgress]:
         return {block.pool.stream for block in blocks if block.pool.stream is not None and not block.is_idle}
-
-    def _wait_for(self, streams: set[StreamProgress]) -> None:
-        if not streams:
-            return
-        self._lock.release()
-        try:
-            for stream in streams:
-                stream.drain()
-        finally:
-            self._lock.acquire()
 
     def _release(self, block: Block) -> None:
         pool = block.pool
@@ -315,21 +354,15 @@ class DeviceAllocator:
         self._ledger.count_reserved(pool, block.address, -block.size)
         self._driver.free(self._device, block.address)
 
-    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
-        allocated, reserved = self._ledger.allocated_bytes.current, self._ledger.reserved_bytes.current
-        pending = self._ledger.active_bytes.current - allocated
-        allowed = "" if self._cap is None else f"; {format_size(self._cap)} allowed by the memory fraction"
-        advice = ["free arrays that are no longer needed"]
-        if reserved - allocated >= nbytes and not self._expanders:
-            advice.append("set NPURT_ALLOC_CONF=expandable_segments:True or max_split_size_mb against fragmentation")
-        if self._cap is not None:
-            advice.append("raise the limit with set_memory_fraction")
-        if self._driver.settings.driver == "cpu":
-            advice.append("simulate a larger device with NPURT_CPU_MEMORY")
-        return OutOfMemoryError(
-            f"device {self._device} is out of memory. Tried to allocate {format_size(nbytes)} "
-            f"({format_size(self._capacity)} total capacity; {format_size(allocated)} allocated; "
-            f"{format_size(reserved)} reserved; {format_size(pending)} pending in queued work; "
-            f"{format_size(self._driver.mem_info(self._device)[0])} free{allowed}). "
-            f"Try to {', or '.join(advice)}. device.memory_summary() shows where the memory is."
+    def _shortage(self, nbytes: int, stream: StreamProgress | None) -> Shortage:
+        return Shortage(
+            device=self._device,
+            nbytes=nbytes,
+            stream=stream,
+            capacity=self._capacity,
+            cap=self._cap,
+            reserved=self._ledger.reserved_bytes.current,
+            free=self._driver.mem_info(self._device)[0],
+            usage=self.usage(),
+            is_simulated=self._driver.settings.driver == "cpu",
         )

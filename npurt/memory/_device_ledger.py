@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from npurt.memory._blocks import Block, Pool
+from collections.abc import Sequence
+
+from npurt.memory._blocks import FREE, PENDING, USED, Block, Pool
 from npurt.memory._options import AllocatorOptions
 from npurt.memory._snapshot import History
 from npurt.memory._stats import Ledger, PoolStats
@@ -67,6 +69,25 @@ class DeviceLedger(Ledger):
         if blocks:
             stats.inactive_split.add(blocks)
         stats.inactive_split_bytes.add(nbytes)
+
+    def recount(self, blocks: Sequence[Block]) -> None:
+        """Set the levels from all the allocator's blocks. Those of segments change only in uninterruptible steps."""
+        for is_small, stats in enumerate(self._stats):
+            own = [block for block in blocks if block.pool.is_small == is_small]
+            used = [block for block in own if block.state is USED]
+            active = used + [block for block in own if block.state is PENDING]
+            split = [block for block in own if block.state is FREE and not block.is_whole_segment]
+            for count, nbytes, counted in (
+                (stats.allocation, stats.allocated_bytes, used),
+                (stats.active, stats.active_bytes, active),
+                (stats.inactive_split, stats.inactive_split_bytes, [] if self._options.expandable_segments else split),
+            ):
+                count.set(len(counted))
+                nbytes.set(sum(block.size for block in counted))
+            stats.requested_bytes.set(sum(block.requested for block in active))
+        self._oversize_allocations.set(
+            sum(block.state is USED and block.size >= self._max_split_size for block in blocks)
+        )
 
     def count_reserved(self, pool: Pool, address: int, change: int) -> None:
         stats = self._stats[pool.is_small]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from npurt.driver import Site
+from npurt.driver import CallStack, Site
 from npurt.memory._blocks import FREE, HOLE, USED, Block, Pool
 
 
@@ -75,4 +75,5 @@ def _stream(pool: Pool) -> int:
 
 
 def _frames(site: Site | None) -> list[dict[str, Any]]:
-    return [] if site is None else [{"filename": site[0], "line": site[1], "name": site[2]}]
+    sites = () if site is None else (site, *site.callers) if isinstance(site, CallStack) else (site,)
+    return [{"filename": file, "line": line, "name": function} for file, line, function in sites]

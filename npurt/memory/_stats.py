@@ -32,6 +32,9 @@ class Counter:
             if total.current > total.peak:
                 total.peak = total.current
 
+    def set(self, level: int) -> None:
+        self.add(level - self.current)
+
     def reset_peak(self) -> None:
         self.peak = self.current
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from npurt.config import format_size
+from npurt.memory._usage import Usage
 
 _ROWS: dict[str, tuple[str, Callable[[int], str]]] = {
     "Allocated memory": ("allocated_bytes", format_size),
@@ -27,8 +26,8 @@ _COLUMNS = {
 }
 
 
-def summarize_memory(title: str, stats: Mapping[str, int], segments: Sequence[Mapping[str, Any]]) -> str:
-    """Lay out the statistics, followed by the lines of the program that hold the most memory."""
+def summarize_memory(title: str, stats: Mapping[str, int], usage: Usage) -> str:
+    """Lay out the statistics, then why free memory is not reused, and the call stacks that hold the most."""
 
     def row(heading: str, cells: Sequence[str]) -> str:
         return f"{heading:<28}" + "".join(f"{cell:>17}" for cell in cells)
@@ -37,12 +36,10 @@ def summarize_memory(title: str, stats: Mapping[str, int], segments: Sequence[Ma
     for heading, (name, write) in _ROWS.items():
         lines.append(row(heading, [write(stats[f"{name}.{field}"]) for field in _COLUMNS.values()]))
     lines.append(f"Out-of-memory errors: {stats['num_ooms']}, retries: {stats['num_alloc_retries']}")
-    holders: Counter[str] = Counter()
-    for segment in segments:
-        for block in segment["blocks"]:
-            for frame in block["frames"]:
-                holders[f"{frame['filename']}:{frame['line']}"] += block["size"]
-    if holders:
-        lines.append("Largest holders:")
-        lines += [f"{format_size(size):>14}  {site}" for site, size in holders.most_common(5)]
+    if usage.fragmented:
+        lines.append(usage.describe_fragments())
+    if any(usage.cached):
+        lines.append(f"Each stream reuses only its own cache, until empty_cache(): {usage.describe_streams()}")
+    if usage.holders:
+        lines += ["Largest holders:", *usage.describe_holders(5)]
     return "\n".join(lines)

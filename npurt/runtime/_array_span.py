@@ -36,6 +36,9 @@ class ArraySpan(Span):
     def runtime(self) -> Runtime:
         return self.allocation.runtime
 
+    def describe(self) -> str:
+        return f"{self.shape} {self.dtype}"
+
     def part(self, start: int, shape: tuple[int, ...]) -> ArraySpan:
         """Return the span of `shape` that begins `start` elements in."""
         return ArraySpan(self.owner, self.address + start * self.dtype.itemsize, shape, self.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import Self
 
+from npurt._threads import this_thread
 from npurt.driver import Capability
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
 from npurt.runtime._array_span import ArraySpan
@@ -146,11 +147,11 @@ class Buffer(NotPicklable):
         span = self._span
         if span.runtime.ended is not None or not span.allocation.is_live:
             return
-        span.runtime.enter()
         if span.nbytes != span.allocation.nbytes:
             raise ValueError(f"{self!r} is only part of its allocation; free the array that it is a view of")
         span.allocation.free()
-        span.runtime.allocations.collect()
+        if this_thread.refusal is None:  # otherwise the next call does it
+            span.runtime.allocations.collect()
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None

@@ -142,12 +142,11 @@ class Device:
         """
         state, timeout = self._enter(), as_timeout(timeout)
         started = time.monotonic()
-        timestamps = [stream_state.now() for stream_state in state.streams]
+        timestamps = [stream_state.now() for stream_state in state.streams()]
         for timestamp in timestamps:
             remaining = None if timeout is None else max(started + timeout - time.monotonic(), 0)
             wait_until("Device.synchronize", timestamp, timestamp.stream.handle, remaining)
         mark_synchronized(*timestamps)
-        state.forget_closed_streams()
 
     def mem_info(self) -> tuple[int, int]:
         """Ask the driver how much memory the device has. The call waits for no work.
@@ -294,16 +293,17 @@ class Device:
         """Describe the device's memory for a person to read. The call waits for no work.
 
         Returns:
-            A table of the statistics, with the source lines that hold the most memory.
+            A table of the statistics, the memory that is fragmented or stranded on streams, and the call stacks that
+            hold the most.
         """
         title = f"Memory of device {self.index} ({self.name})"
-        return summarize_memory(title, self.memory_stats(), self.memory_snapshot())
+        return summarize_memory(title, self.memory_stats(), self._allocator().usage())
 
     def memory_snapshot(self) -> list[dict[str, Any]]:
         """List the allocator's segments. The call waits for no work.
 
         Returns:
-            A dictionary for each segment in torch_npu's format, with its blocks and the lines that allocated them.
+            A dictionary for each segment in torch_npu's format, with its blocks and the stacks that allocated them.
         """
         return self._allocator().snapshot()
 

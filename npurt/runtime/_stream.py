@@ -14,6 +14,7 @@ from npurt.engine import (
     StreamState,
     host_query,
     host_wait,
+    note_empty_wait,
     stream_wait,
 )
 from npurt.errors import ClosedError
@@ -124,8 +125,8 @@ class Stream(NotPicklable):
     """An ordered queue of work on one device, made by `Device.create_stream`.
 
     Streams run concurrently, and none runs after another unless it is told to `wait`. Dropping a stream never blocks,
-    and its work still runs. A `with` block closes the stream if it ends without an exception. It does not make the
-    stream current, so each operation still needs `stream=`.
+    and its work still runs. A `with` block closes the stream, without waiting if it ends by an exception. It does
+    not make the stream current, so each operation still needs `stream=`.
 
     Example:
         >>> device = npurt.Device(0)
@@ -158,6 +159,9 @@ class Stream(NotPicklable):
         if error is None:
             self.close()
             self._state.closed_where += " by its `with` block, which does not select a stream as `stream=` does"
+        elif not self._is_default and self._state.is_open:
+            self._state.closed_where = f" when its `with` block raised {type(error).__name__}"
+            self._state.close_later()
 
     @property
     def device(self) -> Device:
@@ -229,6 +233,8 @@ class Stream(NotPicklable):
             raise TypeError(f"a stream waits for an Event or a Stream, not {describe(event_or_stream)}{hint}")
         elif event_or_stream._recorded is not None:
             stream_wait(stream_state, event_or_stream._recorded)
+        else:
+            note_empty_wait(stream_state, "is for an event that had not been recorded yet")
 
     def query(self) -> bool:
         """Test whether the work queued so far is done, without blocking.

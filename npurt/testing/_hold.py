@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from npurt.engine import HostCall, Operation, call_site, enqueue
+from npurt.engine import hold_stream
 from npurt.runtime import Stream, describe
 
 
@@ -15,7 +14,8 @@ def hold(stream: Stream) -> Iterator[None]:
     """Keep the work queued on a stream inside a `with` block from running until the block ends.
 
     This lets a test choose the order of concurrent work without sleeping. Entering and leaving do not block, but a
-    wait for the held work inside the block never returns unless it has a timeout.
+    wait for the held work inside the block never returns unless it has a timeout. An allocation that needs the
+    memory of held work raises `OutOfMemoryError`, and `empty_cache` leaves that memory alone.
 
     Args:
         stream: The stream to hold. Work queued on it before the block still runs.
@@ -38,9 +38,4 @@ def hold(stream: Stream) -> Iterator[None]:
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"hold takes an npurt.Stream, such as device.default_stream, not {describe(stream)}")
-    gate = threading.Event()
-    try:
-        enqueue(Operation("hold", call_site(), stream._enter(), (), (), [HostCall(gate.wait)]))
-        yield
-    finally:
-        gate.set()
+    yield from hold_stream(stream._enter())

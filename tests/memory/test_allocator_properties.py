@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import npurt
+from memory_checks import assert_statistics_equal_blocks
 from npurt.testing import fresh_runtime, hold
 from support import DEADLINE, MIB
 
@@ -82,27 +83,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def statistics_equal_the_blocks(self):
-        stats, segments = self.device.memory_stats(), self.device.memory_snapshot()
-        blocks = [block for segment in segments for block in segment["blocks"]]
-        held = [block for block in blocks if block["state"] == "active_allocated"]
-        active = [block for block in blocks if block["state"] != "inactive"]
-        split = [
-            block
-            for segment in segments
-            for block in segment["blocks"]
-            if block["state"] == "inactive" and len(segment["blocks"]) > 1 and not segment["is_expandable"]
-        ]
-        assert {block["address"] for block in held} == {x.data_ptr() for x in self.live if isinstance(x, npurt.Array)}
-        for count, size, chosen in [
-            ("allocation", "allocated_bytes", held),
-            ("active", "active_bytes", active),
-            ("inactive_split", "inactive_split_bytes", split),
-        ]:
-            assert stats[f"{count}.all.current"] == len(chosen)
-            assert stats[f"{size}.all.current"] == sum(block["size"] for block in chosen)
-        assert stats["requested_bytes.all.current"] == sum(block["requested_size"] for block in active)
-        assert stats["reserved_bytes.all.current"] == sum(block["size"] for block in blocks)
-        assert stats["reserved_bytes.all.current"] == (8 << 30) - self.device.mem_info()[0]
+        assert_statistics_equal_blocks(self.device, [x for x in self.live if isinstance(x, npurt.Array)])
 
 
 @pytest.mark.parametrize(

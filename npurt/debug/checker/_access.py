@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from npurt.driver import Label
-from npurt.engine import Clock, StreamState
+from npurt.engine import Clock, StreamState, precedes
 
 
 class Access:
@@ -24,8 +24,7 @@ class Access:
 
     def precedes(self, stream: StreamState | None, clock: Clock) -> bool:
         """Return whether it is ordered before new work on `stream` with that clock. `None` is the host."""
-        own, position = self.stream, self.label.position
-        return own is stream or position <= own.synchronized or position <= clock.get(own, 0)
+        return precedes(self.stream, self.label.position, stream, clock)
 
 
 class AllocationWrite(Access):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from npurt.debug.checker import _report
-from npurt.debug.checker._access import Access, AllocationWrite
+from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
 from npurt.debug.checker._collective_order import CollectiveOrder
 from npurt.debug.checker._freed import FreedArrays
 from npurt.debug.checker._history import History
 from npurt.debug.checker._suppress import is_suppressed
+from npurt.debug.checker._waits import RecentWaits
 from npurt.debug.checker._watch import Watches
-from npurt.driver import Label
+from npurt.driver import Label, Site, format_callers
 from npurt.engine import (
     Allocation,
     Clock,
@@ -25,7 +28,7 @@ from npurt.engine import (
     call_site,
     warn_at,
 )
-from npurt.errors import UninitializedWarning
+from npurt.errors import RaceError, RaceWarning, UninitializedWarning
 
 
 class Checker(Observer):
@@ -35,7 +38,11 @@ class Checker(Observer):
     leaves no trace. The lock is not held in between, since the driver may block until another thread's rank arrives.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_warns: bool = False) -> None:
+        self._only_warns = only_warns
+        self._warned: set[frozenset[tuple[Site, str]]] = set()
+        """The pairs of call stacks whose race has been warned about."""
+        self._waits = RecentWaits()
         self._lock = threading.RLock()
         self._watches = Watches()
         self._freed = FreedArrays()
@@ -78,6 +85,19 @@ class Checker(Observer):
                 self._last_checked = None
                 self._remember(operation)
 
+    def interrupted(self, operation: Operation) -> None:
+        with self._lock:  # its work may run, so the program must order later work after it
+            self._last_checked = None
+            self._remember(operation)
+
+    def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
+        with self._lock:
+            self._waits.note(stream, label, timestamp.stream)
+
+    def waited_for_nothing(self, stream: StreamState, label: Label, reason: str) -> None:
+        with self._lock:
+            self._waits.note(stream, label, None, reason)
+
     def host_accessed(self, access: HostAccess) -> None:
         label, span, is_write, start, end, touches = access
         history = span.allocation.history
@@ -90,10 +110,11 @@ class Checker(Observer):
             elif is_write:
                 history.note_write(start, end, None)
 
-    def host_waited(self, timestamp: Timestamp) -> None:
+    def host_waited(self, reached: Clock) -> None:
         if self._watches:
             with self._lock:
-                self._watches.check(timestamp)
+                for read, error in self._watches.finish(reached):
+                    self._report(read.label.site, call_site(), partial(copy.copy, error))
 
     def _remember(self, operation: Operation) -> None:
         access = Access(operation.label, operation.stream)
@@ -141,13 +162,30 @@ class Checker(Observer):
         end: int,
         touches: Callable[[int, int], bool] | None = None,
     ) -> None:
-        """Raise `RaceError` for the conflict at the lowest address, if there is one that is not suppressed."""
+        """Report the conflicts that are not suppressed, starting with the one at the lowest address."""
         conflicts = list(history.unordered(start, end, stream, clock, reads=is_write))
         for earlier in sorted(conflicts, key=lambda conflict: (conflict.start, conflict.is_write)) if conflicts else ():
             low, high = earlier.start, earlier.end
             if not is_suppressed(low, high) and (touches is None or touches(low, high)):
-                reused = self._freed.last_access(low, high) if isinstance(earlier.access, AllocationWrite) else None
-                raise _report.race(label, stream, is_write, span, earlier, reused)
+                describe = partial(self._describe_race, label, stream, is_write, span, earlier)
+                self._report(earlier.access.label.site, label.site, describe)
+
+    def _describe_race(
+        self, label: Label, stream: StreamState | None, is_write: bool, span: Span, earlier: AccessedRange
+    ) -> RaceError:
+        is_allocation = isinstance(earlier.access, AllocationWrite)
+        reused = self._freed.last_access(earlier.start, earlier.end) if is_allocation else None
+        wait = None if stream is None else self._waits.suspect(stream, earlier.access)
+        return _report.race(label, stream, is_write, span, earlier, reused, wait)
+
+    def _report(self, earlier: Site, now: Site, describe: Callable[[], RaceError]) -> None:
+        """Raise the race between two calls or, under `NPURT_CHECK=warn`, warn of it the first time."""
+        if not self._only_warns:
+            raise describe()
+        pair = frozenset((site, format_callers(site)) for site in (earlier, now))
+        if pair not in self._warned:
+            warn_at(now, str(describe()), RaceWarning)
+            self._warned.add(pair)
 
 
 def _warn_if_unwritten(operation: Operation, span: Span, history: History) -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
-from npurt.driver import Label, Site, format_site
+from npurt.driver import CommLabel, Label, Site, format_callers, format_site
 from npurt.engine import Allocation, Span, StreamState
 from npurt.errors import RaceError
+
+_INDENT = 11
+"""The column at which a report's entries begin."""
 
 
 def describe_range(allocation: Allocation, start: int, end: int, itemsize: int = 1) -> str:
@@ -15,7 +20,7 @@ def describe_range(allocation: Allocation, start: int, end: int, itemsize: int =
     kind = "pinned array" if allocation.device is None else "array"
     return (
         f"bytes [{low}:{high}]{elements} of the {allocation.nbytes}-byte {kind} allocated at "
-        f"{format_site(allocation.site)}"
+        f"{format_site(allocation.site)}{format_callers(allocation.site, _INDENT + 2)}"
     )
 
 
@@ -25,8 +30,17 @@ def _place(stream: StreamState | None, beside: StreamState | None = None) -> str
     return str(stream) if beside is not None and beside.device is not stream.device else f"stream {stream.name!r}"
 
 
-def _describe_access(label: Label, is_write: bool, place: str) -> str:
-    return f"{label} {'writes' if is_write else 'reads'} it on {place}"
+def _describe_access(label: Label, is_write: bool, place: str, address: int | None = None, array: str = "") -> str:
+    """Describe an access with its call stack. For a batch, name the entry that holds `address`."""
+    entries = [
+        f", in its {operand.name} at {format_site(operand.site)}"
+        for operand in (label.operands if isinstance(label, CommLabel) and address is not None else ())
+        if operand.name == ("recv" if is_write else "send")
+        and operand.site != label.site
+        and 0 <= (address or 0) - operand.address < math.prod(operand.shape) * operand.dtype.itemsize
+    ]
+    verb = "writes" if is_write else "reads"
+    return f"{label} {verb} it on {place}{''.join(entries[:1])}{array}{format_callers(label.site, _INDENT + 2)}"
 
 
 def _fix(stream: StreamState | None, other: StreamState) -> str:
@@ -46,8 +60,13 @@ def race(
     span: Span,
     earlier: AccessedRange,
     reused: tuple[AccessedRange, Site] | None,
+    wait: tuple[Label, str] | None,
 ) -> RaceError:
-    """Describe a race. `reused` is the last access to the same bytes through a freed array, and that array's site."""
+    """Describe a race.
+
+    `reused` is the last access to the same bytes through a freed array, and that array's site. `wait` is one that
+    failed to order the two accesses, and why.
+    """
     other = earlier.access
     place = _place(other.stream, stream)
     lines = [
@@ -55,28 +74,32 @@ def race(
         f"memory:  {describe_range(span.allocation, earlier.start, earlier.end, span.itemsize)}",
     ]
     if isinstance(other, AllocationWrite):
-        lines.append(f"earlier: {other.label} on {place} counts as a write there")
+        lines.append(
+            f"earlier: {other.label} on {place} counts as a write there{format_callers(other.label.site, _INDENT + 2)}"
+        )
     else:
-        lines.append(f"earlier: {_describe_access(other.label, earlier.is_write, place)}")
+        lines.append(f"earlier: {_describe_access(other.label, earlier.is_write, place, earlier.start)}")
     if reused is not None:
         (_, _, previous, was_write), site = reused
         lines.append(
             f"         it reuses the array allocated at {format_site(site)}, and "
             f"{_describe_access(previous.label, was_write, _place(previous.stream))}"
         )
-    lines += [
-        f"now:     {_describe_access(label, is_write, _place(stream, other.stream))}",
-        f"fix:     {_fix(stream, other.stream)}",
-    ]
+    array = f", through a {span.describe()} array"
+    lines.append(f"now:     {_describe_access(label, is_write, _place(stream, other.stream), earlier.start, array)}")
+    if wait is not None:
+        lines.append(f"note:    the {wait[0]} {wait[1]}{format_callers(wait[0].site, _INDENT + 2)}")
+    lines.append(f"fix:     {_fix(stream, other.stream)}")
     return RaceError("\n  ".join(lines))
 
 
-def hidden_write(read: Access, memory: str, view: str) -> RaceError:
+def hidden_write(read: Access, memory: str, view: Site) -> RaceError:
     lines = [
         f"race on {read.stream.device.describe()}: pinned memory changed while queued work was to read it",
         f"memory:  {memory}",
         f"earlier: {_describe_access(read.label, False, _place(read.stream))}",
-        f"then:    the host wrote it through a view, the latest of which was taken at {view}",
+        f"then:    the host wrote it through a view, the latest of which was taken at {format_site(view)}"
+        + format_callers(view, _INDENT + 2),
         f"fix:     {_fix(None, read.stream)}; or use a new pinned array for each upload",
     ]
     return RaceError("\n  ".join(lines))
@@ -84,10 +107,13 @@ def hidden_write(read: Access, memory: str, view: str) -> RaceError:
 
 def unwritten(label: Label, stream: StreamState, span: Span, start: int, end: int) -> str:
     memory = describe_range(span.allocation, start, end, span.itemsize)
-    return (
-        f"{label} on {_place(stream)} of {stream.device.describe()} reads memory that nothing has written: {memory}. "
-        "Fresh memory is not zero; use zeros(), or write it first"
-    )
+    lines = [
+        f"{label} on {_place(stream)} of {stream.device.describe()} reads memory that nothing has written"
+        + format_callers(label.site, _INDENT + 2),
+        f"memory:  {memory}",
+        "fix:     fresh memory is not zero; use zeros(), or write it first",
+    ]
+    return "\n  ".join(lines)
 
 
 def unordered_collectives(label: Label, stream: StreamState, other: Access) -> str:

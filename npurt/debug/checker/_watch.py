@@ -9,16 +9,15 @@ from __future__ import annotations
 import heapq
 import itertools
 import zlib
+from bisect import bisect_left, insort
 from collections.abc import Iterator
-
-from sortedcontainers import SortedList
 
 from npurt.debug.checker._access import Access
 from npurt.debug.checker._history import History
 from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.debug.checker._suppress import is_suppressed
-from npurt.driver import Site, format_site, host_bytes
-from npurt.engine import Allocation, IntervalMap, Span, StreamState, Timestamp
+from npurt.driver import Site, host_bytes
+from npurt.engine import Allocation, Clock, IntervalMap, Span, StreamState
 from npurt.errors import RaceError
 
 _serials = itertools.count()
@@ -33,8 +32,8 @@ class _PinnedMemory:
         """Where the latest view was taken."""
         self.unwatched: dict[StreamState, IntervalMap[Access | None]] = {}
         """The reads that were queued while there was no view. Taking one starts their watches."""
-        self.running: SortedList[tuple[int, int, _Watch]] = SortedList()
-        """By start address."""
+        self.running: list[tuple[int, int, _Watch]] = []
+        """Sorted by start address. Ctrl-C could leave a `SortedList` inconsistent, but not a list."""
         self.longest = 0
 
 
@@ -53,9 +52,11 @@ class _Watch:
         memory = self._memory
         if self._checksum is not None and self._checksum != self._measure():
             changed = describe_range(memory.allocation, self.start, self.end)
-            self.finding = hidden_write(self.read, changed, format_site(memory.view_site))
+            self.finding = hidden_write(self.read, changed, memory.view_site)
         self._checksum = None
-        memory.running.discard((self.start, self.serial, self))
+        index = bisect_left(memory.running, (self.start, self.serial))
+        if index < len(memory.running) and memory.running[index][2] is self:
+            del memory.running[index]
 
     def _measure(self) -> int:
         return zlib.crc32(host_bytes(self.start, self.end - self.start).data)
@@ -100,28 +101,29 @@ class Watches:
         """Conclude the watches on a range now, since it is about to change in a way that the checker knows of."""
         memory = self._memories.get(allocation)
         if memory is not None and memory.running:
-            nearby = memory.running.irange((start - memory.longest,), (end,))  # type: ignore[arg-type]
-            for watch in [watch for _, _, watch in nearby if start < watch.end]:
-                watch.conclude()
+            first, last = bisect_left(memory.running, (start - memory.longest,)), bisect_left(memory.running, (end,))
+            for _, _, watch in reversed(memory.running[first:last]):
+                if start < watch.end:
+                    watch.conclude()
 
     def forget(self, allocation: Allocation) -> None:
         self.stop(allocation, allocation.address, allocation.address + allocation.nbytes)
         self._memories.pop(allocation, None)
 
-    def check(self, timestamp: Timestamp) -> None:
-        """Raise if memory that was read up to `timestamp` changed before this wait for it."""
-        finding = None
-        for stream, position in timestamp.covered():
+    def finish(self, reached: Clock) -> list[tuple[Access, RaceError]]:
+        """End the watches of the work that the host has now waited for, and return the reads whose memory changed."""
+        findings = []
+        for stream, position in reached.items():
             watches = self._by_stream.get(stream, [])
             while watches and watches[0][0] <= position:
                 watch = watches[0][2]
                 watch.conclude()
                 heapq.heappop(watches)
-                finding = finding or watch.finding
+                if watch.finding is not None:
+                    findings.append((watch.read, watch.finding))
             if not watches:
                 self._by_stream.pop(stream, None)
-        if finding is not None:
-            raise finding
+        return findings
 
     def _memory(self, allocation: Allocation) -> _PinnedMemory:
         if allocation not in self._memories:
@@ -132,7 +134,7 @@ class Watches:
         for low, high in _without_pending_writes(history, start, end):
             watch = _Watch(memory, low, high, read)
             memory.longest = max(memory.longest, high - low)
-            memory.running.add((low, watch.serial, watch))
+            insort(memory.running, (low, watch.serial, watch))
             heapq.heappush(self._by_stream.setdefault(read.stream, []), (read.label.position, watch.serial, watch))
 
 
