@@ -3,38 +3,88 @@
 from __future__ import annotations
 
 import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
 
 from typing_extensions import Self
 
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._transfers import Item, make_item, queue
-from npurt.engine import Operation
+from npurt.driver import format_site
+from npurt.engine import IntervalMap, Operation, Runtime
 from npurt.errors import ClosedError
 from npurt.runtime import Array, NotPicklable, Stream
 
+_Exit = Callable[[object, BaseException | None, object], None]
+
 
 class _OpenBatch:
-    """The transfers that a batch has collected, while its `with` block runs."""
+    """The transfers that a batch has collected while its `with` block runs, and the guard on their arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime, exit_method: weakref.ref[_Exit] | None) -> None:
         self.items: list[Item] = []
+        self._runtime = runtime
+        self._exit_method = exit_method if exit_method is not None and exit_method() is not None else None
+        self._sends: IntervalMap[Item | None] = IntervalMap(0, 1 << 64, None)
+        self._receives: IntervalMap[Item | None] = IntervalMap(0, 1 << 64, None)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the `with` statement is over, although `__exit__` did not get to run."""
+        return self._exit_method is not None and self._exit_method() is None
+
+    def add(self, item: Item) -> None:
+        span = item.span
+        if span.nbytes:
+            (self._sends if item.is_send else self._receives).assign(span.address, span.address + span.nbytes, item)
+        self.items.append(item)
 
     def check(self, operation: Operation) -> None:
-        """Refuse an operation that reads a receive's target. It would run before the batch, and see old contents."""
-        for span in operation.reads:
-            if any(not item.is_send and item.span.overlaps(span) for item in self.items):
-                raise ValueError(
-                    f"{operation.label} reads the target of a batch.recv, which is queued only when its `with` block "
-                    "ends; move it after the block"
-                )
+        """Refuse an operation whose result would depend on its running before the transfers that were called first."""
+        if self.is_abandoned:
+            self._runtime.guards.pop(self.check, None)
+            return
+        for verb, spans, entries in (
+            ("reads", operation.reads, self._receives),
+            ("writes", operation.writes, self._receives),
+            ("writes", operation.writes, self._sends),
+        ):
+            for span in spans:
+                for _, _, item in entries.runs(span.address, span.address + span.nbytes) if span.nbytes else ():
+                    if item is not None and item.span.allocation is span.allocation:
+                        role = "source of a batch.send" if item.is_send else "target of a batch.recv"
+                        raise ValueError(
+                            f"{operation.label} {verb} the {role} (at {format_site(item.site)}), which is queued only "
+                            "when its `with` block ends; move it after the block, or before that call"
+                        )
+
+
+class _TrackedExit:
+    """Makes a batch's `__exit__` leave a weak reference to each bound method that it hands out.
+
+    Ctrl-C can stop `__exit__` before its first line, and the batch's guard would then stay. A `with` statement holds
+    the bound method for as long as it runs, so the reference tells when the statement is over, however it ended.
+    """
+
+    def __init__(self, function: Callable[[Batch, object, BaseException | None, object], None]) -> None:
+        self._function = function
+
+    def __get__(self, batch: Batch | None, owner: type) -> Any:
+        if batch is None:
+            return self._function
+        method = MethodType(self._function, batch)
+        batch._exit_method = weakref.ref(method)
+        return method
 
 
 class Batch(NotPicklable):
     """A group of sends and receives that do not wait for each other, made by `Communicator.batch`.
 
     The transfers are queued as one operation when the `with` block ends, and are discarded if it raises. Work queued
-    inside the block therefore runs before them: a write to a sent array changes what is sent, and a read of an array
-    already passed to `recv` is refused with `ValueError`.
+    inside the block therefore runs before them. So it may not write an array already passed to `send`, or touch one
+    already passed to `recv`, and is refused with `ValueError` if it does.
 
     A rank may be its own peer, if each such send has a receive of the same element count and dtype.
 
@@ -44,24 +94,29 @@ class Batch(NotPicklable):
         RaceError: At the end of the block, another stream uses one of the arrays, and nothing orders the two.
     """
 
-    __slots__ = ("_open_batch", "_state", "_stream")
+    __slots__ = ("_exit_method", "_open_batch", "_state", "_stream")
 
     def __init__(self, comm: CommunicatorState, stream: Stream | None) -> None:
         self._state = comm
         self._stream = stream
         self._open_batch: _OpenBatch | None = None
+        self._exit_method: weakref.ref[_Exit] | None = None
 
     def __enter__(self) -> Self:
-        runtime, self._open_batch = self._state.runtime, _OpenBatch()
-        runtime.guards[self._open_batch.check] = threading.get_ident()
+        if self._open_batch is not None and not self._open_batch.is_abandoned:
+            raise ValueError("this batch is already open; for a block inside its block, call comm.batch() again")
+        runtime, thread = self._state.runtime, threading.get_ident()
+        self._open_batch = _OpenBatch(runtime, self._exit_method)
+        runtime.guards[self._open_batch.check] = thread
         return self
 
+    @_TrackedExit
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        runtime, batch, self._open_batch = self._state.runtime, self._open_batch, None
+        batch, self._open_batch = self._open_batch, None
         if batch is not None:
-            del runtime.guards[batch.check]
-        if error is None and batch is not None and batch.items:
-            queue(self._state, "batch", batch.items, self._stream)
+            self._state.runtime.guards.pop(batch.check, None)
+            if error is None and batch.items:
+                queue(self._state, "batch", batch.items, self._stream)
 
     def send(self, x: Array, peer: int) -> None:
         """Add a send to the batch. Nothing is queued until the block ends.
@@ -94,6 +149,6 @@ class Batch(NotPicklable):
         return x
 
     def _add(self, item: Item) -> None:
-        if self._open_batch is None:
+        if self._open_batch is None or self._open_batch.is_abandoned:
             raise ClosedError("a batch takes transfers only inside its block: `with comm.batch() as batch:`")
-        self._open_batch.items.append(item)
+        self._open_batch.add(item)

@@ -86,3 +86,24 @@ def test_every_work_behind_a_failure_stays_failed(npurt_spawn):
         return [type(error_of(wait)) for work in works for wait in (work.synchronize, work.query)]
 
     assert npurt_spawn(program, 2) == [[PeerError] * 4, []]
+
+
+@pytest.mark.parametrize(
+    ("touch", "complaint"),
+    [
+        (lambda sent, received: npurt.ops.fill(sent[1:], -9), "writes the source of a batch.send"),
+        (lambda sent, received: npurt.ops.fill(received, -9), "writes the target of a batch.recv"),
+        (lambda sent, received: received.numpy(), "reads the target of a batch.recv"),
+    ],
+)
+def test_work_in_a_batch_that_would_overtake_its_transfers_is_refused(device, touch, complaint):
+    sent, received = device.full(2, 1), device.zeros(2)
+    with npurt.Communicator.from_env() as comm, comm.batch() as batch:
+        batch.send(sent, 0)
+        batch.recv(received, 0)
+        assert sent.numpy().tolist() == [1, 1]
+        with pytest.raises(ValueError, match=complaint):
+            touch(sent, received)
+        with pytest.raises(ValueError, match="already open"), batch:
+            pass
+    assert received.numpy().tolist() == [1, 1]
