@@ -108,3 +108,9 @@ def error_of(function, *args, **kwargs):
 def assert_names(error, *parts):
     missing = [part for part in parts if part not in str(error)]
     assert not missing, f"{missing} not in: {error}"
+
+
+def close_unseen(stream):
+    """Close a stream as dropping it does, but now. Unlike `close`, it orders nothing that the program does next."""
+    stream._state.drain()
+    stream._state.release()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 
 from npurt.debug.checker._access import Access, AccessedRange
+from npurt.debug.checker._parts import Parts
 from npurt.driver import Site
-from npurt.engine import Clock, IntervalMap, StreamState
+from npurt.engine import Clock, StreamState
 
-_RECENT = 64
 _MANY_READERS = 16
 
 
@@ -31,7 +30,7 @@ class History:
         self.is_written = False
         self.is_external = is_external
         """Whether code that npurt does not see may have written it."""
-        self.parts: _Parts | None = None
+        self.parts: Parts | None = None
 
     def is_plainly_safe(self, is_write: bool, stream: StreamState, clock: Clock) -> bool:
         """Return whether a new access can have no finding, in the usual cases that take constant time to tell."""
@@ -66,7 +65,12 @@ class History:
     def note_read(self, start: int, end: int, access: Access) -> None:
         """Remember a read. Its bytes count as written from now on, so that they are warned about only once."""
         if self.parts is None and end - start == self.end - self.start:
-            if len(self.reads) >= _MANY_READERS and access.stream not in self.reads:
+            # Only at powers of two, so that many readers which all matter are not looked at again and again.
+            if (
+                (count := len(self.reads)) >= _MANY_READERS
+                and count.bit_count() == 1
+                and access.stream not in self.reads
+            ):
                 self.reads = {stream: read for stream, read in self.reads.items() if _still_matters(read, access)}
             self.reads[access.stream] = access
             self.is_written = True
@@ -83,7 +87,7 @@ class History:
     def _note_part(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
         parts = self.parts
         if parts is None:
-            parts = _Parts(self.start, self.end)
+            parts = Parts(self.start, self.end)
             if self.write is not None:
                 parts.note(self.start, self.end, self.write, True)
             for read in self.reads.values():
@@ -98,68 +102,3 @@ class History:
 def _still_matters(read: Access, later: Access) -> bool:
     """Return whether a write could race with `read` and not with the `later` one too."""
     return not read.precedes(later.stream, later.stream.clock)
-
-
-def _forget_if_waited_for(access: Access | None) -> Access | None:
-    return access if access is not None and access.is_unsynchronized else None
-
-
-class _Track:
-    """One stream's reads, or its writes, of the parts of an allocation."""
-
-    __slots__ = ("ranges", "recent")
-
-    def __init__(self, start: int, end: int) -> None:
-        self.ranges: IntervalMap[Access | None] = IntervalMap(start, end, None, _forget_if_waited_for)
-        self.recent: deque[tuple[int, int, Access]] = deque(maxlen=_RECENT)
-        """The latest accesses, in stream order. They usually show that `ranges` need not be searched."""
-
-    def may_conflict(self, start: int, end: int, stream: StreamState | None, clock: Clock) -> bool:
-        for low, high, access in reversed(self.recent):
-            if access.precedes(stream, clock):  # then so does everything before it
-                return False
-            if low < end and start < high:
-                return True
-        return len(self.recent) == _RECENT
-
-
-class _Parts:
-    """The accesses to an allocation that has been touched in parts.
-
-    Each stream's reads and writes are kept apart, so a read of many pieces neither rewrites nor searches the record
-    of how they were filled. That keeps a loop linear that writes row i and then reads rows 0 to i.
-    """
-
-    __slots__ = ("_end", "_start", "_tracks", "written")
-
-    def __init__(self, start: int, end: int) -> None:
-        self._start = start
-        self._end = end
-        self._tracks: dict[tuple[StreamState, bool], _Track] = {}
-        self.written = IntervalMap(start, end, False)
-
-    def note(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
-        key = None if access is None else (access.stream, is_write)
-        for other_key, track in list(self._tracks.items()):
-            if other_key == key:
-                continue
-            if not track.recent[-1][2].is_unsynchronized:
-                del self._tracks[other_key]
-            elif is_write:
-                track.ranges.assign(start, end, None)
-                if track.ranges.is_everywhere(None):
-                    del self._tracks[other_key]
-        if access is not None and key is not None:
-            track = self._tracks.get(key) or _Track(self._start, self._end)
-            track.recent.append((start, end, access))
-            track.ranges.assign(start, end, access)
-            self._tracks[key] = track
-
-    def unordered(
-        self, start: int, end: int, stream: StreamState | None, clock: Clock, reads: bool
-    ) -> Iterator[AccessedRange]:
-        for (_, is_write), track in self._tracks.items():
-            if (is_write or reads) and track.may_conflict(start, end, stream, clock):
-                for low, high, access in track.ranges.runs(start, end):
-                    if access is not None and not access.precedes(stream, clock):
-                        yield AccessedRange(low, high, access, is_write)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import npurt
-from support import error_of
+from npurt import ops
+from support import close_unseen, error_of
 
 SIZE, STREAMS = 200, 4
 
@@ -80,3 +81,98 @@ def test_the_checker_agrees_with_reachability_and_passes_only_serial_results(dev
     device.synchronize()
     assert verdicts == {True, False}
     assert arrays[0].numpy().tolist() == serial[0].tolist() and arrays[1][...].tolist() == serial[1].tolist()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_so_it_does_with_allocation_frees_refusals_communication_and_dropped_streams(device, seed):
+    """Every array of the model is new, so a block that is reused too early shows as a wrong value."""
+    rng, oracle, verdicts = random.Random(seed), Oracle(), set()
+    streams = [device.create_stream() for _ in range(STREAMS)]
+    live, last_transfer, checked = {}, set(), []
+    oracle.before.append(set())  # the communicator's own stream, whose index is STREAMS
+
+    def pick():
+        name = rng.choice(list(live))
+        start, end = rng.choice([(0, 4), (0, 4), (0, 2), (2, 4), (1, 3)])
+        return live[name][0][start:end], live[name][1][start:end], {(name, index) for index in range(start, end)}
+
+    def attempt(index, after, reads, writes, call):
+        """Make a call that runs on a stream and after some steps, and compare its verdict with the oracle's."""
+        saved, oracle.before[index] = oracle.before[index], oracle.before[index] | after
+        is_clean = oracle.admits(index, reads, writes)
+        assert (error_of(call) is None) == is_clean
+        verdicts.add(is_clean)
+        if not is_clean:
+            oracle.before[index] = saved
+        return is_clean
+
+    def allocate(index, step):
+        if rng.random() < 0.3:
+            live[step] = device.full(4, step, "int64"), np.full(4, step)
+        else:
+            live[step] = device.full(4, step, "int64", stream=streams[index]), np.full(4, step)
+            assert oracle.admits(index, set(), {(step, element) for element in range(4)})
+
+    def compute(index, step):
+        (target, expected, writes), (source, values, reads) = pick(), pick()
+        if attempt(index, set(), reads, writes, lambda: mix(target, source, step, stream=streams[index])):
+            mix.__wrapped__(expected, values, step)
+
+    def reduce(index, step):
+        x, _, touched = pick()
+        if attempt(index, last_transfer, touched, touched, lambda: comm.all_reduce(x, stream=streams[index])):
+            last_transfer.update(oracle.before[index])
+
+    def exchange(index, step):
+        (target, expected, writes), (source, values, reads), works = pick(), pick(), []
+
+        def call():
+            works.append(comm.batch_isend_irecv([(source, 0)], [(target, 0)], stream=streams[index]))
+
+        if reads & writes or len(reads) != len(writes):
+            with pytest.raises(ValueError):
+                call()
+        elif attempt(STREAMS, last_transfer | oracle.before[index], reads, writes, call):
+            expected[:] = values
+            last_transfer.update(oracle.before[STREAMS])
+            works[0].wait(streams[waiter := rng.randrange(STREAMS)])
+            oracle.before[waiter] |= last_transfer
+
+    def refused(index, step):
+        with pytest.raises((ValueError, TypeError)):
+            ops.add(pick()[0], rng.choice([0.5, device.empty(9, "int64")]), stream=streams[index])
+
+    def free(index, step):
+        x, expected = live.pop(name := rng.choice(list(live)))
+        copies = []
+        reads = {(name, element) for element in range(4)}
+        if attempt(index, set(), reads, set(), lambda: copies.append(ops.add(x, 0, stream=streams[index]))):
+            checked.append((copies[0], expected))
+        if rng.random() < 0.5:
+            x.free()
+
+    def wait(index, step):
+        streams[index].wait(streams[source := rng.randrange(STREAMS)])
+        oracle.before[index] |= oracle.before[source]
+
+    def replace_stream(index, step):
+        old, streams[index] = streams[index], device.create_stream()
+        if rng.random() < 0.7:
+            streams[index].wait(old)
+        else:
+            oracle.before[index] = set()
+        close_unseen(old)
+
+    def synchronize(index, step):
+        streams[index].synchronize()
+        oracle.host |= oracle.before[index]
+
+    weights = {allocate: 10, compute: 30, reduce: 5, exchange: 10, refused: 3, free: 10, wait: 25, replace_stream: 8}
+    weights[synchronize] = seed % 2
+    with npurt.Communicator.from_env() as comm:
+        for step in range(400):
+            (action,) = rng.choices(list(weights), list(weights.values())) if len(live) > 2 else (allocate,)
+            action(rng.randrange(STREAMS), step)
+    device.synchronize()
+    assert verdicts == {True, False}
+    assert all(x.numpy().tolist() == expected.tolist() for x, expected in [*live.values(), *checked])
