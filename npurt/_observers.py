@@ -13,7 +13,7 @@ def choose_observers(settings: Settings) -> list[Observer]:
     if is_checked:
         from npurt.debug.checker import Checker
 
-        observers.append(Checker())
+        observers.append(Checker(only_warns=settings.check == "warn"))
     if settings.trace is not None:
         from npurt.debug.trace import Tracer
 

@@ -8,7 +8,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable
-from typing import Generic, TypeVar, overload
+from typing import Generic, Literal, TypeVar, overload
 
 from npurt.errors import ConfigError, ConfigWarning
 
@@ -119,6 +119,13 @@ def _choice(*words: str) -> Callable[[str], str]:
     return parse
 
 
+def _check_mode(text: str) -> bool | Literal["warn"]:
+    try:
+        return "warn" if text.lower() == "warn" else parse_bool(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or warn") from None
+
+
 def _device_count(text: str) -> int:
     if not re.fullmatch(r"\+?\d{1,9}", text, re.ASCII) or not 1 <= int(text) <= _MAX_DEVICES:
         raise ValueError(f"expected a number of devices from 1 to {_MAX_DEVICES}")
@@ -171,7 +178,8 @@ class Settings:
 
     Attributes:
         driver: The name of the driver to load.
-        check: Whether the race checker runs. `None` means on with the cpu driver, and off with the others.
+        check: Whether the race checker runs. `None` means on with the cpu driver, and off with the others. With
+            "warn" it runs, and a race is a warning instead of an error.
         trace: The absolute path of the file to write a timeline to, or `None` for no timeline.
         timeout: How many seconds a communication may wait for a peer.
         alloc_conf: The allocators' options, or `None`. `allocator_string` also looks at PyTorch's variables.
@@ -183,7 +191,7 @@ class Settings:
     """
 
     driver = _Setting("NPURT_DRIVER", str.lower, "cpu")
-    check = _Setting[bool | None]("NPURT_CHECK", parse_bool, None)
+    check = _Setting[bool | Literal["warn"] | None]("NPURT_CHECK", _check_mode, None)
     trace = _Setting[str | None]("NPURT_TRACE", _path, None)
     timeout = _Setting("NPURT_TIMEOUT", parse_seconds, DEFAULT_TIMEOUT)
     alloc_conf = _Setting[str | None]("NPURT_ALLOC_CONF", str, None)
