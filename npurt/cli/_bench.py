@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 import npurt
+from npurt._outputs import OutputKind, check_output
 from npurt.bootstrap import find_launch
 from npurt.cli._bench_cases import OPERATIONS, ROOTED, Case
 from npurt.cli._options import parsed_by, whole_number
-from npurt.cli._plot import axes_for, require_matplotlib
+from npurt.cli._plot import axes_for, check_plot
 from npurt.config import format_size, parse_seconds, parse_size
 from npurt.runtime import as_dtype, as_int
 
@@ -29,6 +30,7 @@ _DTYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "fl
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "bfp16": "bfloat16", "bf16": "bfloat16"}
 _AVERAGES = (lambda times: times[0], np.mean, np.min, np.max)
 _PLACES = ("out_of_place", "in_place")
+_RESULTS = OutputKind("a result of npurt bench", rb'\s*\{\s*"operation":\s*"\w+",\s*"ranks":\s*\d+,\s*"driver":')
 
 
 def _operation(text: str) -> str:
@@ -79,11 +81,10 @@ def execute(options: argparse.Namespace) -> int:
         raise ValueError(f"-b {options.minbytes} must not be above -e {options.maxbytes}, and -i must be above 0")
     if sum(count > 1 for count in (find_launch().size, options.ranks, options.nthreads)) > 1:
         raise ValueError("the ranks come from a launcher, from --ranks or from -t; use only one of them")
-    for path in filter(None, (options.json, options.plot)):
-        if not os.path.isdir(os.path.dirname(path) or "."):
-            raise ValueError(f"cannot write {path!r}: its folder does not exist")
+    if options.json:
+        check_output(options.json, _RESULTS)
     if options.plot:
-        require_matplotlib()
+        check_plot(options.plot)
     os.environ.setdefault("NPURT_CHECK", "0")
     if options.timeout:
         os.environ["NPURT_TIMEOUT"] = str(options.timeout)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from npurt.cli._plot import axes_for
+from npurt.cli._plot import axes_for, check_plot
 from npurt.debug.trace import Track, read_trace
 
 _COLOURS = {False: "#3572a5", True: "#e08e2b"}
@@ -20,6 +21,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.plot == "":
+        options.plot = f"{os.path.splitext(options.file.removesuffix('.gz'))[0]}.png"
+    if options.plot:
+        check_plot(options.plot)
     tracks = read_trace(options.file)
     if not tracks:
         print("The trace holds no work.")
@@ -27,24 +32,29 @@ def execute(options: argparse.Namespace) -> int:
     start = min(entry.start for track in tracks for entry in track.slices)
     span = max(entry.end for track in tracks for entry in track.slices) - start
     names = [f"{_printable(track.process)}: {_printable(track.stream)}" for track in tracks]
-    width = max(map(len, names))
+    width = max(len(_encodable(name)) for name in names)
     print(f"{'stream':<{width}}  operations   busy ms  busy %  overlap ms  overlap %")
-    for name, track, (busy, overlap) in zip(names, tracks, measure(tracks), strict=True):
+    for name, track, (busy, overlap) in zip(map(_encodable, names), tracks, measure(tracks), strict=True):
         print(
             f"{name:<{width}}  {len(track.slices):>10}  {busy / 1000:>8.2f}  {100 * busy / (span or 1):>6.1f}  "
             f"{overlap / 1000:>10.2f}  {100 * overlap / (busy or 1):>9.1f}"
         )
     print(f"The trace spans {span / 1000:.2f} ms. Overlap is busy time shared with another stream of the same device.")
-    if options.plot is not None:
-        path = options.plot or f"{os.path.splitext(options.file)[0]}.png"
-        _draw(path, tracks[:_MAX_PLOTTED_TRACKS], names[:_MAX_PLOTTED_TRACKS], start, span)
-        print(f"Drew {path}")
+    if options.plot:
+        _draw(options.plot, tracks[:_MAX_PLOTTED_TRACKS], names[:_MAX_PLOTTED_TRACKS], start, span)
+        print(_encodable(f"Drew {options.plot}"))
     return 0
 
 
 def _printable(text: str) -> str:
     """Shorten a name from the trace file, and escape any control characters, which a terminal would act on."""
     return (text if text.isprintable() else repr(text))[:60]
+
+
+def _encodable(text: str) -> str:
+    """Escape the characters that the output's encoding lacks, as it does under an ASCII locale."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def measure(tracks: Sequence[Track]) -> list[tuple[float, float]]:

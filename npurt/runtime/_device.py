@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from npurt._outputs import OutputKind, check_output
 from npurt.engine import DeviceState, call_site, current_runtime, mark_synchronized, wait_until
 from npurt.memory import DeviceAllocator, summarize_memory
 from npurt.runtime._arguments import (
@@ -324,11 +325,13 @@ class Device:
         The call waits for no queued work.
 
         Args:
-            path: The file to write. An existing one is replaced.
+            path: The file to write. An earlier snapshot there is replaced.
 
         Raises:
+            FileExistsError: The file holds something other than a snapshot. It is left as it is.
             OSError: The file cannot be written.
         """
+        check_output(path, OutputKind("a memory snapshot", rb"\x80[\x02-\x05](\x95.{8})?\}.{2,8}segments"))
         traces = [*([] for _ in range(self.index)), list(self._allocator().history.entries)]
         snapshot = {"segments": self.memory_snapshot(), "device_traces": traces}
         with open(os.fspath(path), "wb") as file:
