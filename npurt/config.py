@@ -139,8 +139,16 @@ def _device_memory(text: str) -> int:
     return nbytes
 
 
-def _path(text: str) -> str:
-    return os.path.abspath(os.path.expanduser(text))
+def parse_trace_path(text: str) -> str | None:
+    """Return the absolute path of the trace file, or `None` for a word that turns tracing off."""
+    try:
+        is_on = parse_bool(text)
+    except ValueError:
+        is_off = text.strip().lower() in ("", "none", "null", "disable", "disabled")
+        return None if is_off else os.path.abspath(os.path.expanduser(text))
+    if is_on:
+        raise ValueError("expected the file to write the trace to, such as trace.json, or 0 for no trace")
+    return None
 
 
 class _Setting(Generic[_T]):
@@ -192,7 +200,7 @@ class Settings:
 
     driver = _Setting("NPURT_DRIVER", str.lower, "cpu")
     check = _Setting[bool | Literal["warn"] | None]("NPURT_CHECK", _check_mode, None)
-    trace = _Setting[str | None]("NPURT_TRACE", _path, None)
+    trace = _Setting[str | None]("NPURT_TRACE", parse_trace_path, None)
     timeout = _Setting("NPURT_TIMEOUT", parse_seconds, DEFAULT_TIMEOUT)
     alloc_conf = _Setting[str | None]("NPURT_ALLOC_CONF", str, None)
     cpu_devices = _Setting("NPURT_CPU_DEVICES", _device_count, 8)

@@ -8,8 +8,8 @@ import os
 import signal
 import sys
 
-from npurt.cli._options import whole_number
-from npurt.config import Settings, job_environment
+from npurt.cli._options import parsed_by, whole_number
+from npurt.config import Settings, job_environment, parse_trace_path
 from npurt.debug.trace import check_writable
 from npurt.engine import current_runtime
 from npurt.launch.supervisor import Job
@@ -17,7 +17,13 @@ from npurt.launch.supervisor import Job
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", "-np", "--ranks", type=whole_number(1), metavar="N", help="how many (1)")
-    parser.add_argument("--trace", metavar="FILE", help="write a timeline of all ranks there")
+    parser.add_argument(
+        "--trace",
+        type=parsed_by(parse_trace_path),
+        default=argparse.SUPPRESS,
+        metavar="FILE",
+        help="write a timeline of all ranks there (NPURT_TRACE)",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
     parser.add_argument("script", metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="passed on to the script")
@@ -33,9 +39,10 @@ def execute(options: argparse.Namespace) -> int:
     if Settings().driver == "cpu":
         current_runtime().device(options.ranks - 1)
     environment = os.environ | job_environment()
-    if options.trace is not None:
-        environment["NPURT_TRACE"] = os.path.abspath(os.path.expanduser(options.trace))
-        check_writable(environment["NPURT_TRACE"])
+    trace = options.trace if "trace" in options else Settings().trace
+    environment["NPURT_TRACE"] = trace or ""
+    if trace is not None:
+        check_writable(trace)
     command = ["module" if options.is_module else "script", options.script, *options.arguments]
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with contextlib.closing(Job()) as job:
