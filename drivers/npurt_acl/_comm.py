@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from npurt.driver import Collective, DriverComm, Label, Membership, Transfer
+from npurt.driver import Collective, DriverComm, JoinLabel, Label, Membership, Transfer
 from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError, PeerError
 from npurt_acl._collectives import Call, plan_collective, plan_transfers
 from npurt_acl._comm_config import build_config
@@ -41,6 +41,7 @@ class AclComm(DriverComm):
         self._device = device
         self._acl = acl = device.acl
         self._member = member
+        self._name = label.group.format_member(member.rank) if isinstance(label, JoinLabel) else f"rank {member.rank}"
         self._lock = threading.RLock()
         self._operations: deque[_Operation] = deque()
         self._running_since: float | None = None
@@ -97,7 +98,7 @@ class AclComm(DriverComm):
             with self._lock:
                 self._operations.append(_Operation(stream, label, start, stream.record(False), arguments))
         except BaseException as error:
-            reason = f"rank {self._member.rank} could not queue {label}: {error!r}"
+            reason = f"{self._name} could not queue {label}: {error!r}"
             self._fail(error if isinstance(error, CommError) else AbortedError(reason))
             raise
 
@@ -134,7 +135,7 @@ class AclComm(DriverComm):
 
     def _timed_out(self, label: Label) -> CommTimeoutError:
         return CommTimeoutError(
-            f"{label} on rank {self._member.rank} timed out after {self._member.timeout:g} s. HCCL does not say which "
+            f"{label} on {self._name} timed out after {self._member.timeout:g} s. HCCL does not say which "
             "peer is late or dead; run the program with NPURT_DRIVER=cpu to find a mismatch or a deadlock"
         )
 
@@ -153,7 +154,7 @@ class AclComm(DriverComm):
                     self._acl.call("HcclGetCommAsyncError", self._handle, result)
             if result[0]:
                 cause = self._acl.error("HcclGetCommAsyncError", result[0])
-                self._fail(PeerError(f"{label} on rank {self._member.rank} cannot finish: {cause}"))
+                self._fail(PeerError(f"{label} on {self._name} cannot finish: {cause}"))
             elif time.monotonic() - self._running_since > self._member.timeout:
                 self._fail(self._timed_out(label))
 
@@ -168,7 +169,7 @@ class AclComm(DriverComm):
 
     def abort(self, reason: str) -> None:
         with contextlib.suppress(DriverError):  # whatever made the program abort is the error to see
-            self._fail(AbortedError(f"the communicator was aborted: rank {self._member.rank} {reason}"))
+            self._fail(AbortedError(f"the communicator was aborted: {self._name} {reason}"))
 
     def close(self) -> None:
         acl = self._acl

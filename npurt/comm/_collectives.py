@@ -89,7 +89,8 @@ class CollectiveCall:
             commands = self._average(work._replace(op="sum"), send, writes)
         reads = (send,) if send else ()
         site = call_site()
-        arrays = {"x": send or recv, "out": recv} if send and recv is not send else {"x": send or recv}
+        is_in_place = recv is send or self.kind == "broadcast"
+        arrays = {"x": send or recv} if is_in_place else {"x": send, "out": recv}
         comm_info = self.comm.describe_call([span.as_operand(role, site) for role, span in arrays.items() if span])
         operation = Operation(self.name, site, self.stream, reads, writes, commands, comm_info)
         self.comm.enqueue(operation)
@@ -122,14 +123,10 @@ def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     return op
 
 
-def _as_root(comm: CommunicatorState, name: str, root: int) -> int:
-    return as_int(f"{name}: root", root, 0, comm.size - 1)
-
-
-def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
-    """Return the span of `x`, and that of `out` if there is one. Their dtypes must be equal."""
+def _spans(name: str, x: Array, out: Array | None, *, uses_out: bool = True) -> list[ArraySpan]:
+    """Return the span of `x`, and that of `out` if there is one and this rank uses it. Their dtypes must be equal."""
     spans = [span_of(name, "x", x)]
-    if out is not None:
+    if out is not None and (uses_out or not isinstance(out, Array)):  # an unused `out` is still returned as an array
         spans.append(span_of(name, "out", out))
         if spans[0].dtype != spans[1].dtype:
             raise TypeError(f"{name}: x is {spans[0].dtype} but out is {spans[1].dtype}; they must be the same")
@@ -160,7 +157,7 @@ def reduce(
     """Queue a `reduce` or, if `root` is `None`, an `all_reduce`."""
     name = "all_reduce" if root is None else "reduce"
     is_receiver = root is None or comm.rank == root
-    spans = _spans(name, x, out if is_receiver else None)
+    spans = _spans(name, x, out, uses_out=is_receiver)
     send, recv = spans[0], spans[-1]
     if recv is not send:
         _check_out(name, send, recv, send.size, 0)
@@ -170,7 +167,7 @@ def reduce(
 
 
 def broadcast(comm: CommunicatorState, x: Array, root: int, stream: Stream | None) -> Array:
-    span, root = span_of("broadcast", "x", x), _as_root(comm, "broadcast", root)
+    span, root = span_of("broadcast", "x", x), comm.as_rank("broadcast: root", root)
     send, recv = (span, None) if comm.rank == root else (None, span)
     CollectiveCall(comm, "broadcast", stream, [span], root=root).queue(span.size, send, recv)
     return x
@@ -207,9 +204,9 @@ def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str
 
 def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stream: Stream | None) -> Array | None:
     """Queue a gather, as an all-to-all in which only the root receives."""
-    root = _as_root(comm, "gather", root)
+    root = comm.as_rank("gather: root", root)
     is_root = comm.rank == root
-    spans = _spans("gather", x, out if is_root else None)
+    spans = _spans("gather", x, out, uses_out=is_root)
     send, recv = spans[0], None
     call = CollectiveCall(comm, "gather", stream, spans, root=root)
     if is_root:
@@ -223,11 +220,11 @@ def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stre
 
 
 def scatter(comm: CommunicatorState, x: Array | None, out: Array, root: int, stream: Stream | None) -> Array:
-    root = _as_root(comm, "scatter", root)
+    root = comm.as_rank("scatter: root", root)
     recv, send = span_of("scatter", "out", out), None
     if comm.rank == root:
         if x is None:
-            raise TypeError(f"scatter: rank {root} is the root, so its x must be an npurt.Array, not None")
+            raise TypeError(f"scatter: {comm} is the root, so its x must be an npurt.Array, not None")
         send = _spans("scatter", x, out)[0]
         _check_out("scatter", send, recv, _part_size("scatter", send, comm.size), None)
     CollectiveCall(comm, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
@@ -257,7 +254,7 @@ def all_to_all(
     _check_out(name, send, out._span, send.size if is_even else out.size, None)
     if sent[comm.rank] != received[comm.rank]:
         raise ValueError(
-            f"{name}: rank {comm.rank} sends itself {sent[comm.rank]} elements but expects "
+            f"{name}: {comm} sends itself {sent[comm.rank]} elements but expects "
             f"{received[comm.rank]}; make its own entries in send_counts and recv_counts agree"
         )
     call.queue(None, send, out._span, sent, received)

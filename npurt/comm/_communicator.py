@@ -16,7 +16,7 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
 from npurt.comm._transfers import make_item, make_items
 from npurt.comm._work import Work
-from npurt.driver import Capability, Membership, format_site
+from npurt.driver import Capability, Group, Membership, format_site
 from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
 from npurt.runtime import (
     Array,
@@ -95,11 +95,10 @@ class Communicator(NotPicklable):
         size = as_int("size", size, 1, 2**31 - 1)
         if buffer_size_mb is not None:
             buffer_size_mb = as_int("buffer_size_mb", buffer_size_mb, 1, 2**31 - 1)
-        if name is not None and (len(str(as_name(name)).encode()) > _MAX_NAME_BYTES or "\0" in name):
-            raise ValueError(f"name {name[:40]!r} must be at most {_MAX_NAME_BYTES} bytes of text, without NUL")
+        _check_name(name)
         rank = as_int(f"with size {size}, rank", rank, 0, size - 1)
         member = Membership(rank, size, state.index, _peer_timeout(timeout), buffer_size_mb, name, root_info._creator)
-        self._state = CommunicatorState(state, root_info._payload, member)
+        self._state = CommunicatorState(state, root_info._payload, member, Group(name))
 
     @classmethod
     def from_env(
@@ -143,8 +142,11 @@ class Communicator(NotPicklable):
 
     def __repr__(self) -> str:
         comm = self._state
-        name = "" if comm.member.name is None else f"{comm.member.name!r}, "
-        where = f"rank {comm.rank} of {comm.size} on device {comm.device.index}"
+        name = "" if comm.group.name is None else f"{comm.group.name!r}, "
+        if not name and comm.group.split_at is not None:
+            name = f"split at {format_site(comm.group.split_at)}, "
+        in_job = f" (job rank {comm.job_ranks[comm.rank]})" if comm.job_ranks else ""
+        where = f"rank {comm.rank} of {comm.size}{in_job} on device {comm.device.index}"
         closed = ", closed" if comm.is_closed else ""
         return f"<npurt.Communicator {name}{where}{closed}>"
 
@@ -237,7 +239,7 @@ class Communicator(NotPicklable):
 
         Args:
             x: This rank's input.
-            out: On the root, the array for the result; by default `x` is overwritten. Other ranks ignore it.
+            out: On the root, the array for the result; by default `x` is overwritten. Other ranks only return it.
             root: The rank that gets the result. Nothing is written on the others.
             op: "sum", "prod", "min", "max" or "avg". Complex numbers have no "min" or "max", and integers no "avg".
             stream: The stream to run on. By default, the device's default stream.
@@ -246,7 +248,7 @@ class Communicator(NotPicklable):
             `out`, or `x` if `out` is None, on every rank.
 
         Raises:
-            TypeError: The dtypes differ, or `op` does not take this one.
+            TypeError: `out` is no array, the dtypes differ, or `op` does not take this one.
             ValueError: `root` or `op` is invalid, or `out` has the wrong size or partly overlaps `x`.
             UnsupportedError: The chip lacks this reduction for the dtype.
             RaceError: Another stream uses one of the arrays, and nothing orders the two.
@@ -258,7 +260,7 @@ class Communicator(NotPicklable):
             >>> npurt.spawn(program, 2, mode="thread")
             [[3.0], [2.0]]
         """
-        root = as_int("reduce: root", root, 0, self.size - 1)
+        root = self._state.as_rank("reduce: root", root)
         return _collectives.reduce(self._state, x, out, op, root, stream)
 
     def broadcast(self, x: Array, *, root: int, stream: Stream | None = None) -> Array:
@@ -356,7 +358,7 @@ class Communicator(NotPicklable):
         Args:
             x: This rank's input.
             out: On the root, the array for the result, of `size * x.size` elements. By default one of shape
-                `(size, *x.shape)` is allocated on `stream`. Other ranks ignore it.
+                `(size, *x.shape)` is allocated on `stream`. Other ranks only return it.
             root: The rank that gets the result.
             stream: The stream to run on. By default, the device's default stream.
 
@@ -364,7 +366,7 @@ class Communicator(NotPicklable):
             On the root, `out` or the new array. Elsewhere, `out` untouched, which is None by default.
 
         Raises:
-            TypeError: The dtypes differ.
+            TypeError: `out` is no array, or the dtypes differ.
             ValueError: There is no rank `root`, or `out` has the wrong size or overlaps `x`.
             RaceError: Another stream uses one of the arrays, and nothing orders the two.
             CommError: The communicator has already failed. A failure of this operation comes from a later wait.
@@ -643,30 +645,36 @@ class Communicator(NotPicklable):
         items = make_items(comm, name, True, sends) + make_items(comm, name, False, recvs)
         return _transfers.queue_async(comm, name, items, stream)
 
-    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+    def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> Communicator | None:
         """Divide the ranks into new communicators, as `MPI_Comm_split` does.
 
         Every rank must call it, and it blocks until this rank's new communicator has formed. That one has the same
         device, timeout and buffer size, is closed separately, and can be split again.
 
+        Its `peer` and `root` arguments count its own ranks. Its errors give each one's rank in the job as well, which
+        is its rank in the communicator that the first split divided.
+
         Args:
             color: Ranks that pass the same integer form one communicator. A rank that passes None joins none.
             key: The new ranks are numbered in the order of their keys, with ties broken by their old rank.
+            name: What messages and traces call the new communicator, in at most 100 bytes. By default they give the
+                line of this call. It is not passed to HCCL, so several groups may have the same name.
 
         Returns:
             The new communicator, or None if `color` is None.
 
         Raises:
-            ValueError: `color` or `key` does not fit in a signed 64-bit integer.
+            ValueError: `color` or `key` does not fit in a signed 64-bit integer, or `name` is too long.
             CommError: This communicator has failed, or the new one could not form.
 
         Example:
             >>> def program(comm):
-            ...     with comm.split(comm.rank % 2) as group:
+            ...     with comm.split(comm.rank % 2, name="pp") as group:
             ...         return group.rank, group.size
             >>> npurt.spawn(program, 3, mode="thread")
             [(0, 2), (0, 1), (1, 2)]
         """
+        _check_name(name)
         key = as_int("split: key", key, -(2**63), 2**63 - 1)
         number = 0 if color is None else as_int("split: color", color, -(2**63), 2**63 - 1)
         choices = self._share(np.array([color is not None, number, key], np.int64)).tolist()
@@ -680,14 +688,14 @@ class Communicator(NotPicklable):
         frames = self._share(np.frombuffer(pad(root_info_bytes), np.uint8))
         if not group:
             return None
-        return Communicator(
-            from_rank_zero(unpad(frames[group[0]].tobytes())),
-            rank=group.index(self.rank),
-            size=len(group),
-            device=self.device,
-            buffer_size_mb=self._state.member.buffer_size_mb,
-            timeout=self._state.timeout,
+        parent, root_info = self._state, from_rank_zero(unpad(frames[group[0]].tobytes()))
+        member = parent.member._replace(
+            rank=group.index(self.rank), size=len(group), name=None, creator=root_info._creator
         )
+        job_ranks = tuple(parent.job_ranks[rank] if parent.job_ranks else rank for rank in group)
+        child = Communicator.__new__(Communicator)
+        child._state = CommunicatorState(parent.device, root_info._payload, member, Group(name, call_site(), job_ranks))
+        return child
 
     def _share(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """All-gather host values for `split`, on the communicator's own stream, so that no other is held up."""
@@ -699,6 +707,11 @@ class Communicator(NotPicklable):
         call = _collectives.CollectiveCall(self._state, "split", stream_state, [send, recv])
         wait_for_result("split", call.queue(send.size, send, recv))
         return read_now(recv)
+
+
+def _check_name(name: str | None) -> None:
+    if name is not None and (len(str(as_name(name)).encode()) > _MAX_NAME_BYTES or "\0" in name):
+        raise ValueError(f"name {name[:40]!r} must be at most {_MAX_NAME_BYTES} bytes of text, without NUL")
 
 
 def _peer_timeout(timeout: float | None) -> float:

@@ -16,7 +16,7 @@ from npurt.engine import (
     RunTransfers,
     call_site,
 )
-from npurt.runtime import Array, ArraySpan, Stream, as_int, describe, resolve_stream, span_of
+from npurt.runtime import Array, ArraySpan, Stream, describe, resolve_stream, span_of
 
 
 class Item(NamedTuple):
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
 
 def make_item(comm: CommunicatorState, name: str, is_send: bool, x: Array, peer: int) -> Item:
-    return Item(is_send, as_int(f"{name}: peer", peer, 0, comm.size - 1), span_of(name, "x", x), call_site())
+    return Item(is_send, comm.as_rank(f"{name}: peer", peer), span_of(name, "x", x), call_site())
 
 
 def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterable[tuple[Array, int]]) -> list[Item]:
@@ -63,6 +63,7 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
     remote = [item for item in items if item.peer != comm.rank]
     commands: list[Command] = []
     if len(remote) < len(items):
+        items = remote + [item for item in items if item.peer == comm.rank]  # the order of a label's operands
         commands += [
             Copy(target.address, source.address, source.nbytes, CopyKind.DEVICE_TO_DEVICE)
             for source, target in _match_self_transfers(comm, name, items)
@@ -90,7 +91,7 @@ def _match_self_transfers(
     for source, target in pairs:
         if source is None or target is None or (source.size, source.dtype) != (target.size, target.dtype):
             raise ValueError(
-                f"{name}: rank {comm.rank} is its own peer, which works only in a batch that has a receive of "
+                f"{name}: {comm} is its own peer, which works only in a batch that has a receive of "
                 "the same size and dtype for each such send; otherwise use copy_from()"
             )
     return [(source, target) for source, target in pairs]

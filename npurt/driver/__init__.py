@@ -7,9 +7,10 @@ arguments.
 
 from npurt._public import publish as _publish
 from npurt.driver._chips import CHIPS, Chip
-from npurt.driver._comm import Collective, DriverComm, DriverWindow, Membership, Transfer
+from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLabel, Membership, Transfer
 from npurt.driver._discovery import driver_names, load_driver
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
+from npurt.driver._group import Group, JoinLabel
 from npurt.driver._host import address_of, apply_elementwise, host_bytes
 from npurt.driver._interface import (
     SEAM_VERSION,
@@ -23,7 +24,17 @@ from npurt.driver._interface import (
     FailureHandler,
     VirtualMemory,
 )
-from npurt.driver._label import CallStack, CommLabel, Label, Operand, Site, format_callers, format_ranks, format_site
+from npurt.driver._label import (
+    CallStack,
+    CommLabel,
+    Label,
+    Operand,
+    Site,
+    format_callers,
+    format_ranks,
+    format_site,
+    join_names,
+)
 from npurt.driver._thread import mark_driver_thread
 
 __all__ = [
@@ -43,6 +54,9 @@ __all__ = [
     "DriverWindow",
     "Elementwise",
     "FailureHandler",
+    "FlagWaitLabel",
+    "Group",
+    "JoinLabel",
     "Label",
     "Membership",
     "Operand",
@@ -60,6 +74,7 @@ __all__ = [
     "is_below",
     "is_bfloat16",
     "is_half",
+    "join_names",
     "load_driver",
     "mark_driver_thread",
     "widen",

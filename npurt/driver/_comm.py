@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npurt.driver._label import Label
+from npurt.driver._label import Label, Site
 from npurt.errors import CommError, UnsupportedError
 
 
@@ -79,6 +79,22 @@ class Transfer(NamedTuple):
     address: int
     size: int
     dtype: np.dtype[Any]
+
+
+class FlagWaitLabel(Label):
+    """The label that `DriverWindow.wait` gets. It can also say what the wait still lacks, for when it fails.
+
+    Args:
+        name: As for `Label`.
+        site: As for `Label`.
+        explain: Returns text that completes "waiting for ...", and any sentences of advice for a timeout.
+    """
+
+    __slots__ = ("explain",)
+
+    def __init__(self, name: str, site: Site, explain: Callable[[], tuple[str, Sequence[str]]]) -> None:
+        super().__init__(name, site)
+        self.explain = explain
 
 
 class DriverWindow(ABC):

@@ -70,9 +70,19 @@ def format_ranks(ranks: Iterable[int]) -> str:
         Text such as "rank 0, rank 2 and rank 3", which is empty for no ranks. Of more than 16 ranks, the first 15
         are named and the rest are counted.
     """
-    names = [f"rank {rank}" for rank in sorted(ranks)]
+    return join_names([f"rank {rank}" for rank in sorted(ranks)])
+
+
+def join_names(names: Sequence[str]) -> str:
+    """Write names as a list in a sentence.
+
+    Args:
+        names: The names, in order.
+    Returns:
+        Text such as "a, b and c". Of more than 16 names, the first 15 are given and the rest are counted.
+    """
     if len(names) > 16:
-        names[15:] = [f"{len(names) - 15} more"]
+        names = [*names[:15], f"{len(names) - 15} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
@@ -127,7 +137,8 @@ class CommLabel(Label):
         name: As for `Label`.
         site: As for `Label`.
         position: As for `Label`.
-        operands: The arrays, in the order of the call's arguments or the batch's entries.
+        operands: The arrays, in the order of the call's arguments or of the transfers. A batch's entries to the
+            rank itself, which the driver gets as copies, come last.
     """
 
     __slots__ = ("operands",)

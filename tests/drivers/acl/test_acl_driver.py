@@ -154,6 +154,7 @@ def test_it_lives_beside_torch_npu(standin, script, release, finalizes_first):
         ("comm.barrier(); comm.barrier()", {"STANDIN_LINK_DOWN": 1}, "HCCL_E_REMOTE"),
         ("comm.barrier(); comm.recv(x, 1); other.wait(comm.device.default_stream); other.synchronize()", {}, "recv at"),
         ("comm.split(0).barrier()", {}, "CommTimeoutError"),
+        ("comm.split(0, name='pp').barrier()", {}, "rank 0 (job rank 0) of communicator 'pp' timed out"),
     ],
 )
 def test_a_missing_peer_ends_the_wait(standin, script, body, variables, expected):
