@@ -105,6 +105,12 @@ def error_of(function, *args, **kwargs):
     return None
 
 
+def set_timeout(comm, seconds):
+    """Shorten a simulated communicator's timeout only once the ranks have joined, however long that took."""
+    endpoint = comm._state.handle._endpoint
+    endpoint.member = endpoint.member._replace(timeout=seconds)
+
+
 def assert_names(error, *parts):
     missing = [part for part in parts if part not in str(error)]
     assert not missing, f"{missing} not in: {error}"

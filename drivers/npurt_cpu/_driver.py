@@ -16,6 +16,8 @@ from npurt.driver import (
     Driver,
     DriverComm,
     FailureHandler,
+    Group,
+    JoinLabel,
     Label,
     Membership,
     format_site,
@@ -126,7 +128,9 @@ class CpuDriver(Driver):
             raise CommError(f"rank {member.rank} {error}") from error.__cause__
         connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
         identity = hashlib.sha256(root.token).hexdigest()[:12]  # the same on every rank, without revealing the token
-        endpoint = Endpoint(identity, member, connection.mailbox, self._detector)
+        if not isinstance(label, JoinLabel):  # a driver that wraps this one may have made its own
+            label = JoinLabel(label.name, label.site, Group(member.name), "the timeout")
+        endpoint = Endpoint(identity, member, label, connection.mailbox, self._detector)
         self._detector.add(endpoint, connection.peer_graph_files)
         self._detector.note_user(member.device)
         return transport.comm_class(endpoint, self.virtual_memory(member.device), self._detector)

@@ -12,6 +12,7 @@ A message in flight or a slow rank is never taken for a deadlock.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 import struct
@@ -22,9 +23,10 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from npurt.driver import format_ranks
+from npurt.driver import Label, format_callers
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Wait, host_waits
+from npurt_cpu.comm._deadlock_report import HOST, STREAM, Line, advise, condense, format_report
 from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._wire import decode, encode
 
@@ -33,7 +35,6 @@ _AGES = (1.0, 4.0, 16.0)
 _RETENTION_SECONDS = 30.0
 _REFRESH_SECONDS = 0.2
 _MAX_GRAPH_BYTES = 4 << 20
-_MAX_LINES = 24
 _HEADER = struct.Struct("<II")
 """The start of a graph file: the size and CRC-32 of what follows. Readers take no lock, and skip a torn write."""
 
@@ -51,6 +52,11 @@ class Node(NamedTuple):
     needs: tuple[str, ...]
     needs_only_one: bool = False
     """True for the host, which can go on as soon as any one of its threads can."""
+    details: str = ""
+    """The key of its call stack and arrays. Many vertices have the same, so the text is stored once."""
+    kind: str = STREAM
+    """What is waiting: `STREAM`, `HOST`, or the `kind` of an operation's `Unfinished`."""
+    communicator: str = ""
 
 
 class _Report(NamedTuple):
@@ -66,7 +72,8 @@ class _Verdict(NamedTuple):
     blocked_since: float
     """This tells the wait in question from the stream's later ones."""
     time: float
-    text: str
+    lines: Sequence[Line]
+    advice: str
 
 
 class DeadlockDetector:
@@ -85,6 +92,8 @@ class DeadlockDetector:
         """The newest report of each process."""
         self._verdicts: dict[str, _Verdict] = {}
         """By stream. Peers read these too, so every rank of a cycle raises even after another has left it."""
+        self._details: dict[str, str] = {}
+        """The call stacks and arrays that the reports and verdicts refer to, by key."""
         self._refreshed = 0.0
 
     def graph_file(self) -> BinaryIO:
@@ -132,9 +141,23 @@ class DeadlockDetector:
                 self._read_graph_files(now)
                 self._reports[self.identity] = _Report(now, dict(self._local_nodes(now)))
                 self._find_deadlocks(now)
+                self._forget_unused_details()
                 self._write_graph_file()
             verdict = self._verdicts.get(key)
-        return verdict.text if verdict is not None and verdict.blocked_since == endpoint.stall.since else None
+            if verdict is None or verdict.blocked_since != endpoint.stall.since:
+                return None
+            return format_report(verdict.lines, self._details, verdict.advice)
+
+    def _store_details(self, kind: str, label: Label, details: str) -> str:
+        """Keep the details of a call, and return a key that is equal for like waits in it, in every process."""
+        key = hashlib.blake2s(encode((kind, str(label), details)), digest_size=6).hexdigest()
+        self._details[key] = details
+        return key
+
+    def _forget_unused_details(self) -> None:
+        used = {Node(*node).details for report in self._reports.values() for node in report.nodes.values()}
+        used.update(key for verdict in self._verdicts.values() for _, key in verdict.lines)
+        self._details = {key: text for key, text in self._details.items() if key in used}
 
     def _key(self, stream: CpuStream) -> str:
         return f"{self.identity}/stream {stream.native_handle}"
@@ -145,24 +168,30 @@ class DeadlockDetector:
         def is_blocked(wait: Wait | None) -> bool:
             return wait is not None and wait.stream.done < wait.ticket
 
-        owners = {endpoint.member.device: endpoint for endpoint in reversed(self._endpoints)}
+        owners = {endpoint.member.device: _name_in_job(endpoint) for endpoint in reversed(self._endpoints)}
         for reference in self.streams.valuerefs():
             stream = reference()
             wait = stream and stream.waiting
             if stream and wait and is_blocked(wait) and stream.device in owners:
                 waiter = f"{owners[stream.device]}: {wait.label} on stream {stream.name!r}"
                 text = f"{waiter} waits for stream {wait.stream.name!r}"
-                yield self._key(stream), Node(text, wait.since, now, (self._key(wait.stream),))
+                details = self._store_details(STREAM, wait.label, format_callers(wait.label.site))
+                yield self._key(stream), Node(text, wait.since, now, (self._key(wait.stream),), details=details)
         for device, owner in owners.items():
             users = [ident for ident, thread in list(self.users.get(device, {}).items()) if thread.is_alive()]
             waits = [wait for wait in map(host_waits.get, users) if wait and is_blocked(wait)]
             if waits and len(waits) == len(users):
-                text = ", and ".join(f"{wait.label} waits for stream {wait.stream.name!r}" for wait in waits)
+                texts = [f"{wait.label} waits for stream {wait.stream.name!r}" for wait in waits]
+                stacks = [format_callers(wait.label.site) for wait in waits]
+                others = "".join(
+                    f"\n  and its thread in {text}{stack}" for text, stack in zip(texts[1:], stacks[1:], strict=True)
+                )
+                details = self._store_details(HOST, waits[0].label, stacks[0] + others)
                 needs = tuple(self._key(wait.stream) for wait in waits)
                 since = max(wait.since for wait in waits)
                 yield (
                     f"{self.identity}/host {device}",
-                    Node(f"{owner}: the host, in {text}", since, now, needs, True),
+                    Node(f"{owner}: the host, in {texts[0]}", since, now, needs, True, details, HOST),
                 )
         for endpoint in self._endpoints:
             stall, operations = endpoint.stall, endpoint.operations.copy()
@@ -172,9 +201,11 @@ class DeadlockDetector:
             yield f"{endpoint.identity}/{endpoint.rank}", Node("", endpoint.last_finished, now, (stands_for,))
             if operations and stall is not None and stall.since >= endpoint.last_finished:
                 stream, label = operations[0]
-                text = f"{endpoint}: {label} on stream {stream.name!r} waits for {format_ranks(stall.peers)}"
+                peers, (call, kind, entries) = endpoint.group.format_ranks(stall.peers), stall.unfinished
+                text = f"{endpoint}: {label} on stream {stream.name!r} waits for {peers}{entries}"
+                details = self._store_details(kind, label, call.details)
                 needs = tuple(f"{endpoint.identity}/{peer}" for peer in stall.peers)
-                yield stands_for, Node(text, stall.since, stall.checked, needs)
+                yield stands_for, Node(text, stall.since, stall.checked, needs, False, details, kind, endpoint.identity)
 
     def _find_deadlocks(self, now: float) -> None:
         """Record a verdict for every wait that was stuck at one of the tested instants."""
@@ -184,8 +215,8 @@ class DeadlockDetector:
             stuck = find_stuck({key: node for key, node in nodes.items() if node.since <= now - age <= node.until})
             for key, node in stuck.items():
                 verdict = self._verdicts.get(key)
-                if node.text and (verdict is None or verdict.blocked_since != node.since):
-                    self._verdicts[key] = _Verdict(node.since, now, _describe(key, stuck))
+                if node.communicator and (verdict is None or verdict.blocked_since != node.since):
+                    self._verdicts[key] = _Verdict(node.since, now, *_describe(key, stuck))
 
     def _read_graph_files(self, now: float) -> None:
         """Merge the peers' newer reports and verdicts into this process's, and forget those that have expired."""
@@ -194,7 +225,8 @@ class DeadlockDetector:
             size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
             data = os.pread(graph_file.fileno(), min(size, _MAX_GRAPH_BYTES), _HEADER.size)
             if size and zlib.crc32(data) == checksum:  # otherwise it is empty, or being rewritten
-                reports, verdicts = decode(data)
+                reports, verdicts, details = decode(data)
+                self._details.update(details)
                 for key, fields in reports.items():
                     report, known_report = _Report(*fields), self._reports.get(key)
                     if known_report is None or report.time > known_report.time:
@@ -207,7 +239,7 @@ class DeadlockDetector:
         self._verdicts = {key: item for key, item in self._verdicts.items() if now - item.time < _RETENTION_SECONDS}
 
     def _write_graph_file(self) -> None:
-        data = encode((self._reports, self._verdicts))
+        data = encode((self._reports, self._verdicts, self._details))
         if self._graph_file is not None and len(data) <= _MAX_GRAPH_BYTES:
             os.pwrite(self._graph_file.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
 
@@ -227,19 +259,24 @@ def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
             del stuck[key]
 
 
-def _describe(start: str, stuck: Mapping[str, Node]) -> str:
-    """Write the error message, with a line for each stuck wait that `start` depends on."""
-    lines: dict[str, str] = {}
+def _name_in_job(endpoint: Endpoint) -> str:
+    """Name a rank where it waits for its own streams, and so in no group in particular."""
+    job_ranks = endpoint.group.job_ranks
+    return f"job rank {job_ranks[endpoint.rank]}" if job_ranks else str(endpoint)
+
+
+def _describe(start: str, stuck: Mapping[str, Node]) -> tuple[list[Line], str]:
+    """Return the lines for the stuck waits that `start` depends on, and the advice for those that form the cycle."""
+    reached: dict[str, Node] = {}
     unvisited = [start]
     while unvisited:
         key = unvisited.pop()
-        if key in stuck and key not in lines:
-            lines[key] = stuck[key].text
+        if key in stuck and key not in reached:
+            reached[key] = stuck[key]
             unvisited += reversed(stuck[key].needs)
-    texts = [text for text in lines.values() if text]
-    if len(texts) > _MAX_LINES:
-        texts[_MAX_LINES:] = [f"and {len(texts) - _MAX_LINES} more"]
-    return "\n  ".join(["deadlock: these wait for each other, and none can go on.", *texts]) + (
-        "\nEvery send needs its receive to be reached: order the calls alike on all ranks, or put opposite "
-        "transfers in one batch, as batch.send and batch.recv"
-    )
+    cycle = set(reached)
+    while cycle != (needed := {need for key in cycle for need in reached[key].needs} & cycle):
+        cycle = needed
+    lines = condense([(node.text, node.details) for node in reached.values() if node.text])
+    communicators = {reached[key].communicator for key in cycle} - {""}
+    return lines, advise({reached[key].kind for key in cycle}, len(communicators))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from npurt.driver import Label, Membership, format_ranks
-from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockError
+from npurt.driver import JoinLabel, Label, Membership
+from npurt.errors import AbortedError, CommError, CommTimeoutError, DeadlockError, PeerError
 from npurt_cpu._stream import CpuStream
-from npurt_cpu.comm._exit_reason import ExitReason
+from npurt_cpu.comm._calls import Call, CallLog, Unfinished
+from npurt_cpu.comm._exit_reason import SHARED_KINDS, ExitReason, shorten
 from npurt_cpu.comm._mailbox import Mailbox, Message
 
 ROUND, OFFER, RECEIPT = range(3)
@@ -21,6 +22,9 @@ _FAST_WAIT_SECONDS = 0.02
 """How long a wait lasts before it starts to look for failures. Most waits end sooner, and skip that cost."""
 _CHECK_INTERVAL_SECONDS = 0.25
 """How often a longer wait looks for a deadlock."""
+_IF_DEADLOCKED = (
+    "A deadlock ends this way too. To have it spelled out, run all ranks on one host, with the direct transport."
+)
 
 
 class Stall(NamedTuple):
@@ -29,6 +33,7 @@ class Stall(NamedTuple):
     peers: Sequence[int]
     since: float
     checked: float
+    unfinished: Unfinished
 
 
 class DeadlockFinder(Protocol):
@@ -43,11 +48,17 @@ class Endpoint:
     Only the running operation sends and waits, on its stream's thread. Any thread may call `fail` and `leave`.
     """
 
-    def __init__(self, identity: str, member: Membership, mailbox: Mailbox, detector: DeadlockFinder) -> None:
+    def __init__(
+        self, identity: str, member: Membership, label: JoinLabel, mailbox: Mailbox, detector: DeadlockFinder
+    ) -> None:
         self.identity = identity
         """Names the communicator, and is the same on all its ranks."""
         self.member = member
         self.rank = member.rank
+        self.group = label.group
+        self.calls = CallLog(member.rank, member.size, label.group)
+        self.finds_deadlocks = True
+        """False where the peers' waits cannot be seen, so that a timeout may be a deadlock."""
         self.peers = [peer for peer in range(member.size) if peer != member.rank]
         self.mailbox = mailbox
         self.received: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in range(3)]
@@ -57,45 +68,56 @@ class Endpoint:
         self.last_finished = 0.0
         self.stall: Stall | None = None
         self.error: CommError | None = None
+        self._if_slow = f"If a peer is only slow, raise {label.timeout_setting}."
         self._detector = detector
         self._lock = threading.Lock()
 
     def __str__(self) -> str:
-        name = self.member.name
-        return f"rank {self.rank}" if name is None else f"rank {self.rank} of communicator {name!r}"
+        return self.group.format_member(self.rank)
 
     def fail(self, error: CommError, reason: ExitReason | None = None) -> CommError:
         """End the communicator with `error`, unless it has ended already, and return the error that ended it.
 
-        Peers are given `reason`, which by default is derived from the error.
+        Peers are given `reason`, which by default is derived from the error. Each rank adds its own hint about
+        earlier collectives.
         """
         with self._lock:
             if self.error is None:
+                reason = reason or ExitReason.of(type(error), str(error), f"{self} failed: {error}")
+                error.args = (f"{error}{self.calls.describe_divergence()}",)
                 # Peers are told first: once the error is known here, the buffers that they read may be reused.
-                self.mailbox.shut_down(
-                    reason or ExitReason.of(type(error), str(error), f"rank {self.rank} failed: {error}")
-                )
+                self.mailbox.shut_down(reason)
                 self.error = error
             return self.error
 
     def leave(self, kind: str, action: str) -> None:
         """End the communicator of this rank's own accord. `action` completes a sentence that begins "rank N"."""
-        text = f"rank {self.rank} {action}"
-        self.fail(AbortedError(f"the communicator was aborted: {text}"), ExitReason(kind, text[:4000]))
+        text = f"{self} {action}"
+        self.fail(AbortedError(f"the communicator was aborted: {text}"), ExitReason(kind, shorten(text)))
 
-    def fail_because(self, reason: ExitReason, label: Label) -> CommError:
-        """End the communicator because a peer has left, and pass that peer's reason on to the others."""
-        passed = reason._replace(kind="failed") if reason.kind == "closed" else reason
-        return self.fail(reason.to_error(f"{label} on {self}"), passed)
+    def fail_because(self, reason: ExitReason, label: Label, details: str | None = None) -> CommError:
+        """End the communicator because a peer has left, and pass that peer's reason on to the others.
 
-    def time_out(self, label: Label, awaited: str) -> CommError:
-        """End the communicator with a timeout, and return the error to raise."""
-        return self.fail(
-            CommTimeoutError(
-                f"{label} on {self} timed out after {self.member.timeout:g} s waiting for {awaited}; if it is only "
-                "slow, raise the timeout with NPURT_TIMEOUT or Communicator(timeout=...)"
-            )
-        )
+        `details` are indented lines about this rank's call, by default its callers and arrays.
+        """
+        if reason.kind in SHARED_KINDS:
+            return self.fail(SHARED_KINDS[reason.kind](reason.text), reason)
+        cause = reason.text
+        if reason.dead_rank is not None:
+            cause = f"{self.group.format_member(reason.dead_rank)} {cause}"
+        details = Call.of(label).details if details is None else details
+        own_call = details and f"\n  this rank's {label.name}:{details}"
+        error = PeerError(f"{label} on {self} cannot finish, because {cause}{own_call}")
+        return self.fail(error, ExitReason("failed", cause))
+
+    def time_out(self, label: Label, awaited: str, details: str | None = None, advice: Sequence[str] = ()) -> CommError:
+        """End the communicator with a timeout, and return the error to raise.
+
+        `details` are as for `fail_because`. The `advice` is by default to wait longer.
+        """
+        details = Call.of(label).details if details is None else details
+        summary = f"{label} on {self} timed out after {self.member.timeout:g} s waiting for {awaited}{details}"
+        return self.fail(CommTimeoutError("\n".join([summary, *(advice or [self._if_slow])])))
 
     def broadcast(self, body: object) -> None:
         """Post one step of a collective to every peer."""
@@ -121,19 +143,22 @@ class Endpoint:
         while mailbox.unsent() or mailbox.undeliverable:
             self.wait(())
 
-    def wait(self, late: Collection[int], *, spin: bool = True) -> None:
+    def wait(
+        self, late: Collection[int], *, spin: bool = True, unfinished: Callable[[], Unfinished] | None = None
+    ) -> None:
         """Block until a message arrives or posted ones have been delivered. The caller then checks what it needs.
 
         Args:
             late: The peers that the running operation still needs a message from.
             spin: Whether the mailbox may poll for a moment before it sleeps.
+            unfinished: For sends and receives, describes those that have not ended. Only a long wait calls it.
         Raises:
             CommError: An awaited peer has left, the wait is in a deadlock or timed out, or this rank was aborted.
         """
         mailbox = self.mailbox
         may_have_failed = mailbox.exit_reasons or self.error is not None
         message = None if may_have_failed else mailbox.receive(_FAST_WAIT_SECONDS, spin=spin)
-        self.store(message or self._wait_long(late))
+        self.store(message or self._wait_long(late, unfinished))
 
     def store(self, message: Message | None) -> None:
         """Add a message from the mailbox to `received`."""
@@ -141,11 +166,11 @@ class Endpoint:
             kind, sender, body = message
             self.received[kind][sender].append(body)
 
-    def _wait_long(self, late: Collection[int]) -> Message | None:
+    def _wait_long(self, late: Collection[int], describe: Callable[[], Unfinished] | None) -> Message | None:
         """Wait as `wait` does, while looking for failures and showing the stall to the deadlock detector."""
         mailbox, label = self.mailbox, self.operations[0][1]
         since = time.monotonic()
-        timeout = 0.0
+        timeout, unfinished = 0.0, None
         try:
             while True:
                 with self._lock:
@@ -157,17 +182,20 @@ class Endpoint:
                 awaited = sorted({*late, *mailbox.unsent(), *mailbox.undeliverable})
                 if message is not None or not awaited:
                     return message
-                self.stall = Stall(awaited, since, checked)
+                unfinished = unfinished or (describe() if describe else Unfinished(Call.of(label)))
+                self.stall = Stall(awaited, since, checked, unfinished)
                 gone = [exit_reasons[peer] for peer in awaited if peer in exit_reasons]
                 if checked - since >= _CHECK_INTERVAL_SECONDS and (
                     cycle := self._detector.find_deadlock(self, refresh=bool(gone))
                 ):
                     raise self.fail(DeadlockError(cycle))
                 if gone:
-                    raise self.fail_because(min(gone, key=lambda reason: reason.kind == "closed"), label)
+                    reason = min(gone, key=lambda reason: reason.kind == "closed")
+                    raise self.fail_because(reason, label, unfinished.details)
                 remaining = since + self.member.timeout - time.monotonic()
                 if remaining <= 0:
-                    raise self.time_out(label, format_ranks(awaited))
+                    advice = () if self.finds_deadlocks else (self._if_slow, _IF_DEADLOCKED)
+                    raise self.time_out(label, self.group.format_ranks(awaited), unfinished.details, advice)
                 timeout = (
                     0
                     if any(peer in mailbox.exit_reasons for peer in awaited)

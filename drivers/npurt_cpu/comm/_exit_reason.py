@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from npurt.errors import CommError, DeadlockError, MismatchError, PeerError
+from npurt.errors import CommError, DeadlockError, MismatchError
 
-MAX_TEXT = 6000
+_MAX_TEXT_BYTES = 16 << 10
 SHARED_KINDS: dict[str, type[CommError]] = {"mismatch": MismatchError, "deadlock": DeadlockError}
 """The errors that every rank involved raises as its own. Any other reason reaches peers as a `PeerError`."""
 
@@ -18,22 +18,24 @@ class ExitReason(NamedTuple):
     """`closed`, `failed`, or one of `SHARED_KINDS`."""
     text: str
     """The explanation. It names the first rank to leave, and passes unchanged along a chain of waiting ranks."""
+    dead_rank: int | None = None
+    """The rank, if it vanished. The text is then to follow its name, which a mailbox does not know."""
 
     @classmethod
     def of(cls, kind: type[BaseException], text: str, otherwise: str) -> ExitReason:
         """Return the reason for an error of this class: its `text` if it is shared, and else the text `otherwise`."""
         for name, shared in SHARED_KINDS.items():
             if issubclass(kind, shared):
-                return cls(name, text[:MAX_TEXT])
-        return cls("failed", otherwise[:MAX_TEXT])
+                return cls(name, shorten(text))
+        return cls("failed", shorten(otherwise))
 
     @classmethod
     def death(cls, rank: int) -> ExitReason:
         """Return the reason for a rank that vanished without giving one."""
-        return cls("failed", f"rank {rank} died: its process was killed, or ended without closing the communicator")
+        return cls("failed", "died: its process was killed, or ended without closing the communicator", rank)
 
-    def to_error(self, operation: str) -> CommError:
-        """Return the error for a peer's `operation`, which cannot finish for this reason."""
-        if self.kind in SHARED_KINDS:
-            return SHARED_KINDS[self.kind](self.text)
-        return PeerError(f"{operation} cannot finish, because {self.text}")
+
+def shorten(text: str) -> str:
+    """Cut the middle out of a text that is too long for an exit reason. Its end has the advice."""
+    data, half = text.encode(errors="backslashreplace"), _MAX_TEXT_BYTES // 2
+    return text if len(data) <= 2 * half else (data[:half] + b"\n  ...\n" + data[-half:]).decode(errors="ignore")

@@ -102,8 +102,7 @@ class JoinTable:
             first = min(self.members.values(), key=lambda request: request.timeout)
             late = set(range(first.size)) - set(self.members)
             raise CommTimeoutError(
-                f"joining at {first.site} timed out after {first.timeout:g} s waiting for {format_ranks(late)}; "
-                "start every rank with the same root info, or raise the timeout with NPURT_TIMEOUT"
+                f"joining at {first.site} timed out after {first.timeout:g} s waiting for {format_ranks(late)}"
             )
 
 

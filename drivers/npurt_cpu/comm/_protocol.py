@@ -8,6 +8,7 @@ waits for its receive at every size, as it does on Ascend.
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from abc import abstractmethod
 from collections import deque
@@ -17,17 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import Collective, DriverComm, Label, Transfer
+from npurt.driver import Collective, DriverComm, Label, Transfer, format_callers
 from npurt.errors import AbortedError, CommError
 from npurt_cpu._stream import CpuStream, Fault
+from npurt_cpu.comm._calls import Unfinished, operands_of
 from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import OFFER, RECEIPT, ROUND, Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
 from npurt_cpu.memory import Memory
-
-_MAX_PATH = 1000
-"""How many characters of a source file's path go in a header, which must fit in one message."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,6 +46,8 @@ class CpuComm(DriverComm):
         self._memory = memory
         self._detector = detector
         self._is_closed = False
+        self._peer_names = [endpoint.group.format_ranks([rank]) for rank in range(endpoint.member.size)]
+        endpoint.finds_deadlocks = not self.spans_hosts
 
     @property
     def error(self) -> CommError | None:  # type: ignore[override]
@@ -116,7 +117,9 @@ class CpuComm(DriverComm):
     def _skip(self, label: Label, fault: Fault) -> None:
         """End the communicator because its stream skipped an operation, for which peers would otherwise wait."""
         cause = f"{fault.label} raised {fault.kind.__name__}: {fault.text}"
-        text = f"rank {self._endpoint.rank} skipped {label}, since {cause}"
+        text = f"{self._endpoint} skipped {label}, since {cause}"
+        if callers := format_callers(label.site):
+            text += f"\n  the skipped {label.name}:{callers}"
         self._endpoint.fail(
             AbortedError(f"the communicator was aborted: {text}"), ExitReason.of(fault.kind, fault.text, text)
         )
@@ -142,18 +145,19 @@ class CpuComm(DriverComm):
             MismatchError: A peer called another collective, passed other arguments, or is sending to this rank.
         """
         endpoint = self._endpoint
-        own = Header(signature, label.site[0][-_MAX_PATH:], label.site[1], data, *counts)
+        calls = endpoint.calls
+        own = Header(signature, calls.refer(label, label.site, operands_of(label)), data, *counts)
         endpoint.broadcast(own)
         rounds, offers = endpoint.received[ROUND], endpoint.received[OFFER]
         while late := [peer for peer in endpoint.peers if not rounds[peer]]:
             for peer in late:
                 if offers[peer]:
-                    raise disagreement({endpoint.rank: own, peer: Header(*offers[peer][0])})
+                    raise disagreement({endpoint.rank: own, peer: Header(*offers[peer][0])}, calls)
             endpoint.wait(late)
         headers = [
             own if peer == endpoint.rank else Header(*received.popleft()) for peer, received in enumerate(rounds)
         ]
-        check_collective(headers)
+        check_collective(headers, calls)
         endpoint.flush()
         return headers
 
@@ -165,30 +169,42 @@ class CpuComm(DriverComm):
         """
         endpoint = self._endpoint
         rank, received = endpoint.rank, endpoint.received
-        file, line = label.site[0][-_MAX_PATH:], label.site[1]
-        receipts_due: dict[int, int] = {}
-        receives: dict[int, deque[Transfer]] = {}
+        calls, operands = endpoint.calls, operands_of(label)
+        sends: dict[int, list[int]] = {}  # by peer, as indices into `transfers`
+        receives: dict[int, deque[int]] = {}  # likewise, but only those still to do
         lends_core = transfers[0].is_send and self._borrows_sender_core(transfers[0])
 
-        def describe(transfer: Transfer, data: object = None) -> Header:
-            verb = "send to" if transfer.is_send else "recv from"
+        def header(index: int, data: object = None) -> Header:
+            transfer, own = transfers[index], operands[index : index + 1]
             contents = _contents(transfer.size, transfer.dtype)
-            return Header(f"{verb} rank {transfer.peer} of {contents}", file, line, data, contents=contents)
+            signature = (
+                f"{'send to' if transfer.is_send else 'recv from'} {self._peer_names[transfer.peer]} of {contents}"
+            )
+            call = calls.refer(label, own[0].site if own else label.site, own, transfer.peer)
+            return Header(signature, call, data, contents=contents)
 
-        for transfer in transfers:
+        def remaining() -> list[int]:
+            unreceived = (indices[len(received[RECEIPT][peer]) :] for peer, indices in sends.items())
+            return sorted(itertools.chain(*unreceived, *receives.values()))
+
+        def unfinished() -> Unfinished:
+            return Unfinished.of_transfers(label, transfers, remaining(), endpoint.group)
+
+        for index, transfer in enumerate(transfers):
             if transfer.is_send:
-                data = self._offer(transfer)
-                endpoint.mailbox.post([transfer.peer], (OFFER, rank, describe(transfer, data)))
-                receipts_due[transfer.peer] = receipts_due.get(transfer.peer, 0) + 1
+                endpoint.mailbox.post([transfer.peer], (OFFER, rank, header(index, self._offer(transfer))))
+                sends.setdefault(transfer.peer, []).append(index)
             else:
-                receives.setdefault(transfer.peer, deque()).append(transfer)
+                receives.setdefault(transfer.peer, deque()).append(index)
         while True:
-            late = [peer for peer, due in receipts_due.items() if len(received[RECEIPT][peer]) < due]
+            late = [peer for peer, indices in sends.items() if len(received[RECEIPT][peer]) < len(indices)]
             for peer, waiting in receives.items():
                 while waiting and received[OFFER][peer]:
-                    transfer, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
+                    index, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
+                    transfer = transfers[index]
                     if offer.contents != _contents(transfer.size, transfer.dtype):
-                        raise disagreement({rank: describe(transfer), peer: offer})
+                        raise disagreement({rank: header(index), peer: offer}, calls)
+                    calls.resolve(peer, offer.call)
                     self._fetch(transfer, offer.data)
                     endpoint.mailbox.post([peer], (RECEIPT, rank, None))
                 if waiting:
@@ -197,9 +213,9 @@ class CpuComm(DriverComm):
                 break
             for peer in late:
                 if received[ROUND][peer]:
-                    own = next(transfer for transfer in transfers if transfer.peer == peer)
-                    raise disagreement({rank: describe(own), peer: Header(*received[ROUND][peer][0])})
-            endpoint.wait(late, spin=not lends_core)
-        for peer in receipts_due:
+                    own = next(index for index in remaining() if transfers[index].peer == peer)
+                    raise disagreement({rank: header(own), peer: Header(*received[ROUND][peer][0])}, calls)
+            endpoint.wait(late, spin=not lends_core, unfinished=unfinished)
+        for peer in sends:
             received[RECEIPT][peer].clear()
         endpoint.flush()

@@ -7,9 +7,11 @@ import select
 import time
 from collections.abc import Callable, Sequence
 
-from npurt.driver import DriverWindow, Label
+from npurt.driver import DriverWindow, FlagWaitLabel, Label, format_callers
+from npurt.errors import CommError
 from npurt_cpu import _system
 from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._reduce import Vector
 from npurt_cpu.memory import Memory, Region
 
@@ -85,14 +87,22 @@ class CpuWindow(DriverWindow):
                 raise endpoint.error
             for reason in exit_reasons.values():
                 if reason.kind != "closed":
-                    raise endpoint.fail_because(reason, label)
+                    raise self._fail(label, reason)
             if exit_reasons and (absent := missed(set(exit_reasons))):
                 absent_since = absent_since or now
                 if now - absent_since > _CLOSED_PEER_GRACE_SECONDS:
-                    raise endpoint.fail_because(exit_reasons[min(absent)], label)
+                    raise self._fail(label, exit_reasons[min(absent)])
             if now - since > endpoint.member.timeout:
-                raise endpoint.time_out(label, "its peers' flags")
+                raise self._fail(label, None)
         self._drain_doorbell()  # this is the memory barrier between seeing a flag and reading its data
+
+    def _fail(self, label: Label, reason: ExitReason | None) -> CommError:
+        """End the communicator because a peer has left for `reason` or, without one, because the wait timed out."""
+        awaited, advice = label.explain() if isinstance(label, FlagWaitLabel) else ("its peers' flags", ())
+        callers = format_callers(label.site)
+        if reason is None:
+            return self._endpoint.time_out(label, awaited, callers, advice)
+        return self._endpoint.fail_because(reason, label, f"{callers}\n    waiting for {awaited}")
 
     def _drain_doorbell(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -16,7 +16,7 @@ from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from npurt.driver import Collective, DriverWindow, Label, Transfer, format_ranks
+from npurt.driver import Collective, DriverWindow, Label, Transfer
 from npurt.errors import UnsupportedError
 from npurt_cpu._stream import CpuStream
 from npurt_cpu.comm import REDUCTIONS, CpuComm, Vector, buffer_sizes, incoming_parts, reduce_into
@@ -147,7 +147,7 @@ class StagedComm(CpuComm, Generic[_Request]):
                     if peer in peers and reason.kind != "closed":  # a peer that closed had finished its part
                         raise endpoint.fail_because(reason, label)
                 if time.monotonic() > deadline:
-                    raise endpoint.time_out(label, f"data from {format_ranks(peers)}")
+                    raise endpoint.time_out(label, f"data from {endpoint.group.format_ranks(peers)}")
         except BaseException:
             self._detach(request, buffers)
             raise

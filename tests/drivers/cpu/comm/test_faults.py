@@ -9,7 +9,7 @@ import pytest
 
 import npurt
 from npurt import AbortedError, CommTimeoutError, DeadlockError, MismatchError, PeerError
-from support import DEADLINE, MIB, assert_names, error_of, here
+from support import DEADLINE, MIB, assert_names, error_of, here, set_timeout
 
 
 def outcome(comm):
@@ -135,12 +135,6 @@ def test_the_timeout_names_the_late_rank(npurt_spawn):
     assert CommTimeoutError in map(type, errors) and type(errors[2]) is PeerError
     for error in errors:
         assert_names(error, "timed out after 0.3 s", "rank 2")
-
-
-def set_timeout(comm, seconds):
-    """Shorten the timeout only once the ranks have joined, however long that took."""
-    endpoint = comm._state.handle._endpoint
-    endpoint.member = endpoint.member._replace(timeout=seconds)
 
 
 def test_a_skipped_operation_fails_the_communicator(spawn):

@@ -4,6 +4,7 @@ import pytest
 
 import every_operation
 from support import (
+    assert_names,
     mpiexec,
     run,
     run_cleanly,
@@ -36,3 +37,32 @@ def test_a_fault_over_mpi_fails_the_job_and_is_named(script, body, text):
     """)
     result = run(*mpiexec(2), program, status=None, NPURT_CPU_TRANSPORT="mpi")
     assert result.returncode and text in result.stderr
+
+
+def test_errors_over_mpi_give_groups_stacks_and_arrays(script):
+    program = script("""
+        def total(comm, count):
+            comm.all_reduce(comm.device.zeros(count)).numpy()
+        world = npurt.Communicator.from_env()
+        group, quick = world.split(0, -world.rank, name="dp"), world.split(0)
+        quick._state.handle._endpoint.member = quick._state.member._replace(timeout=0.1)
+        for step in (
+            lambda: total(group, 1) if world.rank else None,
+            lambda: total(group, 1) if not world.rank else None,
+            lambda: total(group, 8 + world.rank),
+            lambda: world.rank or total(quick, 1),
+        ):
+            try:
+                step()
+            except npurt.CommError as error:
+                world.rank or print(error)
+        world.barrier()
+    """)
+    assert_names(
+        run(*mpiexec(2), program, NPURT_CPU_TRANSPORT="mpi").stdout,
+        "ranks of communicator 'dp' disagree",
+        "rank 0 (job rank 1) called all_reduce of 9 x float32",
+        "x is the (9,) float32 array",
+        *(f"called from {program}:{line} " for line in (8, 9, 10, 11)),
+        "A deadlock ends this way too",
+    )
