@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID
+from npurt.afd._diagnosis import explain_send
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, blocks, check_range, copy_rows
 from npurt.afd._operator_context import FIRST_EMPTY_ID, OperatorContext, Values, check_peer_size
 from npurt.afd._schedulers import take_results
-from npurt.afd._window import Window
+from npurt.afd._window import Sent, Window
 from npurt.driver import widen
 from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream, wrap
 
@@ -56,6 +57,7 @@ def attention_to_ffn(
         expert_ids: The routed experts of each token, int32 `[B, K]`.
         expert_rank_table: The replicas of each expert, int32 `[layers, experts, width]`, with the shared experts
             last. A row is a count n, and then n pairs of rank and local expert id. Session a uses pair a mod n.
+                The ranks are the communicator's, and are not counted from `ffn_start_rank_id`.
         moe_expert_num: The number of routed experts.
         scales: Factors to multiply by before quantizing, float32 `[layers, experts, H]`. Only layer 0 is used.
         active_mask: Which tokens to send, bool `[B]` with the true values first. By default all are sent.
@@ -107,6 +109,8 @@ def attention_to_ffn(
         if context.is_stopped:
             return
         session, batch, layer = get_session(), get_batch(), get_layer()
+        assert context.peers is not None
+        context.peers.announce_session(session)
         active = len(tokens) if mask is None else int(mask.sum())
         check_range("expert_ids", routed[:active], routed_count)
         experts = np.hstack([routed[:active], np.tile(routed_count + np.arange(shared), (active, 1))]).ravel()
@@ -120,11 +124,13 @@ def attention_to_ffn(
         peers = {rank: context.peer(rank) for rank in (ffn_ranks if flags_all_ranks else np.unique(ranks).tolist())}
         rows = {rank: peer.info()[session, batch] for rank, peer in peers.items()}
         # In lock-step, a rank that gets no token is waited for too. If it were a round behind, it would miss a flag.
-        if not all(context.wait(partial(_is_free, row), rank.__eq__) for rank, row in rows.items()):
-            return
+        for rank, row in rows.items():
+            explain = partial(explain_send, context, rank, session, batch, flags_all_ranks)
+            if not context.wait(partial(_is_free, row), rank.__eq__, explain):
+                return
         base = (session * dimensions.micro_batches + batch) * dimensions.tokens * dimensions.slots
         context.window.info()[batch, active:] = 1  # masked tokens get no results, so their flags are set here
-        context.destinations[batch] = ranks
+        context.in_flight[batch] = Sent(session, ranks, flags_all_ranks)
         for rank, row in rows.items():
             slots = np.flatnonzero(ranks == rank)
             copy_rows(peers[rank].records(payload.shape[1]), base + slots, payload, sources[slots])
@@ -150,7 +156,10 @@ def _route(rows: Values, session: int, ffn_ranks: range) -> tuple[Values, Values
     ranks, local_ids = rows[index, column], rows[index, column + 1]
     for rank in np.unique(ranks).tolist():
         if rank not in ffn_ranks:
-            raise ValueError(f"expert_rank_table names rank {rank}, but the FFN ranks are {list(ffn_ranks)}")
+            raise ValueError(
+                f"expert_rank_table names rank {rank}, but the FFN ranks are {list(ffn_ranks)}; its ranks are those "
+                "of the window's communicator, and are not counted from ffn_start_rank_id"
+            )
     check_range("a local expert id in expert_rank_table", local_ids, FIRST_EMPTY_ID)
     return ranks, local_ids
 

@@ -257,7 +257,7 @@ def _reset_flags(device: Device, address: int, known: ArraySpan | None, dimensio
         known.note_export()
         window_state = known.allocation.attachment
         if isinstance(window_state, WindowState):
-            window_state.announce(side)
+            window_state.peers.announce_side(side)
     info = np.zeros(dimensions.info_bytes(side) // 4, "<i4")
     if side == FFN:
         info.reshape(dimensions.sessions * dimensions.micro_batches, -1)[:, 2:] = EMPTY_ID

@@ -16,11 +16,13 @@ from npurt.afd._context import (
     Dimensions,
 )
 from npurt.afd._window import WindowState
-from npurt.driver import Label
+from npurt.driver import FlagWaitLabel, Label, format_callers
 from npurt.errors import AbortedError, CommTimeoutError
 from npurt.runtime import ArraySpan
 
 Values = np.ndarray[Any, Any]
+Explanation = tuple[str, list[str]]
+"""What a wait lacks, in words that follow "waiting for", and sentences about the likely cause."""
 _MAX_POLL_INTERVAL = 0.01
 EMPTY_ID, FIRST_EMPTY_ID = 0x7FFFFFFF, 1_000_000
 """The expert id that marks a slot as empty, and the lowest id that is read as such a mark."""
@@ -68,7 +70,8 @@ class OperatorContext:
     ):
         self.dimensions = window.dimensions
         self.window = window
-        self.destinations = {} if window_state is None else window_state.destinations
+        self.in_flight = {} if window_state is None else window_state.in_flight
+        self.peers = None if window_state is None else window_state.peers
         self._label = label
         self._runtime = context.runtime
         self._timeout = context.runtime.settings.timeout
@@ -110,34 +113,40 @@ class OperatorContext:
             for peer in range(len(self._handle.sizes)) if rank is None else [rank]:
                 self._handle.signal(peer)
 
-    def other_side(self) -> set[int]:
-        """Return the ranks that are not known to be on this one's side."""
-        assert self._handle is not None
-        return {rank for rank in range(len(self._handle.sizes)) if self._handle.note(rank)[0] != 1 + self.window.side}
+    def session_ranks(self) -> dict[int, list[int]]:
+        """Return the ranks of the sessions that have sent tokens. With a plain array as the window, none are known."""
+        return {} if self.peers is None else self.peers.session_ranks()
 
-    def wait(self, is_ready: Callable[[], object], is_needed: Callable[[int], object]) -> bool:
+    def wait(
+        self, is_ready: Callable[[], object], is_needed: Callable[[int], object], explain: Callable[[], Explanation]
+    ) -> bool:
         """Sleep until `is_ready()` or a stop. Return false if the schedule was stopped, even if it is also ready.
 
         It raises a `CommError` on the timeout, if a peer fails, if a rank for which `is_needed(rank)` is true has
-        left, or if all ranks of the other side have.
+        left, or if all ranks of the other side have. `explain` is called only then, for the message.
         """
 
         def missed(gone: set[int]) -> set[int]:
-            others = self.other_side()
+            assert self.peers is not None
+            others = self.peers.not_on(self.window.side)
             return others if others <= gone else set(filter(is_needed, gone & others))
 
         def is_over() -> bool:
             return self.is_stopped or bool(is_ready())
 
         if self._handle is not None:
-            self._handle.wait(is_over, missed, self._label)
+            self._handle.wait(is_over, missed, FlagWaitLabel(self._label.name, self._label.site, explain))
             return not self.is_stopped
         # The window is a plain array, so no peer signals a write. Poll it, with a backoff.
         began = time.monotonic()
         while not is_over():
             waited = time.monotonic() - began
             if waited > self._timeout:
-                raise CommTimeoutError(f"{self._label} timed out after {self._timeout:g} s waiting for its flags")
+                raise CommTimeoutError(
+                    f"{self._label} timed out after {self._timeout:g} s waiting for {explain()[0]}"
+                    f"{format_callers(self._label.site)}\nIts window is a plain array, which other ranks cannot write "
+                    "to: for that, use an afd.Window. If whatever sets the flags is only slow, raise NPURT_TIMEOUT."
+                )
             if self._runtime.ended is not None:
                 raise AbortedError(f"{self._label} was still waiting when its runtime ended")
             time.sleep(min(waited / 4, _MAX_POLL_INTERVAL))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID, OUT_NUM, POLLING_INDEX
+from npurt.afd._diagnosis import explain_groups, explain_lock_step, explain_results
 from npurt.afd._operator_call import OperatorCall
 from npurt.afd._operator_context import OperatorContext, Values
 from npurt.runtime import Array, Stream, as_int, resolve_stream
@@ -36,15 +39,18 @@ def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tupl
     if group_size == count:
         batch = _read_micro_batch(context, POLLING_INDEX)
         # Once any session has sent this micro-batch, all are needed: one that has left would block the rest.
-        if context.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any()):
+        explain = partial(explain_lock_step, context, batch)
+        if context.wait(lambda: ready_groups()[0, batch], lambda rank: info[:, batch, 0].any(), explain):
             sessions, batches = np.arange(count), np.full(count, batch)
             context[POLLING_INDEX] = (batch + 1) % micro_batches
-    elif context.wait(lambda: ready_groups().any(), lambda rank: False):
+    elif context.wait(
+        lambda: ready_groups().any(), lambda rank: False, explain := partial(explain_groups, context, group_size)
+    ):
         ready = ready_groups().repeat(group_size, axis=0)
         sessions = np.flatnonzero(ready.any(axis=1))
         batches = ready.argmax(axis=1)[sessions]
         # Some of these flags may have been set after the wait ended, so its memory barrier must be repeated.
-        context.wait(lambda: True, bool)
+        context.wait(lambda: True, bool, explain)
     rows = info[sessions, batches]
     info[sessions, batches, 2:] = empty
     context.signal()
@@ -57,11 +63,14 @@ def take_results(context: OperatorContext) -> bool:
     """Wait for all results of the next micro-batch, clear their flags and make it current. Return false if stopped."""
     batch = (_read_micro_batch(context, MICRO_BATCH_ID) + 1) % context.dimensions.micro_batches
     flags = context.window.info()[batch]
-    destinations = context.destinations.get(batch, np.empty(0, np.int32))
-    if not context.wait(
-        lambda: (flags == 1).all(), lambda rank: rank in destinations[flags.ravel()[: len(destinations)] != 1]
-    ):
+
+    def owes_results(rank: int) -> bool:
+        sent = context.in_flight.get(batch)
+        return sent is not None and rank in sent.ranks[flags.ravel()[: len(sent.ranks)] != 1]
+
+    if not context.wait(lambda: (flags == 1).all(), owes_results, partial(explain_results, context, batch)):
         return False
+    context.in_flight.pop(batch, None)
     flags[...] = 0
     context[MICRO_BATCH_ID] = batch
     return True

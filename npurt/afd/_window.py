@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Self
 
+from npurt.afd._context import ATTENTION, FFN
 from npurt.comm import Communicator
-from npurt.driver import Capability, DriverWindow
+from npurt.driver import Capability, DriverWindow, Group
 from npurt.engine import (
     Allocation,
     CreateWindow,
@@ -24,18 +25,68 @@ from npurt.engine import (
 )
 from npurt.runtime import Array, ArraySpan, NotPicklable, as_int, describe, wrap
 
+_FFN_NOTE, _ATTENTION_NOTE, _FIRST_SESSION_NOTE = 1, 2, 3
+"""The values of the byte by which a rank tells its peers what it is. It is 0 until the rank has a holder."""
+
+
+class Sent(NamedTuple):
+    """A micro-batch that a session has sent, and whose results it has not taken yet."""
+
+    session: int
+    ranks: np.ndarray[Any, Any]
+    """The rank that each slot's token went to."""
+    is_lock_step: bool
+
+
+class Peers(NamedTuple):
+    """The ranks that share a window, as a running operator sees them. It does not keep the communicator alive."""
+
+    handle: DriverWindow
+    rank: int
+    group: Group
+    timeout_setting: str
+
+    def announce_side(self, side: int) -> None:
+        """Publish which side this rank is on, so that a waiting peer can tell whether it depends on this rank."""
+        self.handle.note(self.rank)[0] = _FFN_NOTE if side == FFN else _ATTENTION_NOTE
+
+    def announce_session(self, session: int) -> None:
+        """Publish the session that this rank sends as, for its peers' messages, if the byte can hold it."""
+        if _FIRST_SESSION_NOTE + session <= 255:
+            self.handle.note(self.rank)[0] = _FIRST_SESSION_NOTE + session
+
+    def _notes(self) -> dict[int, int]:
+        return {rank: int(self.handle.note(rank)[0]) for rank in range(len(self.handle.sizes))}
+
+    def not_on(self, side: int) -> set[int]:
+        """Return the ranks that are not known to be on `side`."""
+        return {rank for rank, note in self._notes().items() if not note or (note > _FFN_NOTE) != (side == ATTENTION)}
+
+    def session_ranks(self) -> dict[int, list[int]]:
+        """Return the ranks by the session that each last sent as. Only a mistake gives a session more than one."""
+        ranks: dict[int, list[int]] = {}
+        for rank, note in self._notes().items():
+            if note >= _FIRST_SESSION_NOTE:
+                ranks.setdefault(note - _FIRST_SESSION_NOTE, []).append(rank)
+        return ranks
+
+    def silent_ranks(self) -> list[int]:
+        """Return the ranks that may be sessions, but have not sent tokens yet."""
+        return [rank for rank, note in self._notes().items() if note in (0, _ATTENTION_NOTE)]
+
 
 class WindowState(NamedTuple):
     """What an operator needs to reach the peers. It is attached to the window's allocation, to be found by address."""
 
     comm: Communicator
     handle: DriverWindow
-    destinations: dict[int, np.ndarray[Any, Any]]
-    """On the attention side, by micro-batch: the rank that each slot's token last went to."""
+    in_flight: dict[int, Sent]
+    """On the attention side, by micro-batch."""
 
-    def announce(self, side: int) -> None:
-        """Publish which side this rank is on, so that a waiting peer can tell whether it depends on this rank."""
-        self.handle.note(self.comm.rank)[0] = 1 + side
+    @property
+    def peers(self) -> Peers:
+        comm = self.comm._state
+        return Peers(self.handle, comm.rank, comm.group, comm.timeout_setting)
 
 
 class _WindowHandle(Resource):

@@ -112,7 +112,9 @@ def test_a_stop_ends_the_wait_and_takes_nothing_after_it(device, stream, mode, s
 
 @pytest.mark.npurt(timeout="50ms")
 def test_a_wait_times_out(device):
-    with pytest.raises(npurt.CommTimeoutError, match="ffn_worker_scheduler_ at"):
+    with pytest.raises(
+        npurt.CommTimeoutError, match=r"(?s)ffn_worker_scheduler_ at.*from any of session 0.*plain array"
+    ):
         afd.ffn_worker_scheduler_(Side(device, 0).context).numpy()
 
 
