@@ -3,7 +3,7 @@
 The package itself is internal. Users reach its classes through `npurt`, and the higher layers use its helpers.
 """
 
-from npurt.runtime._arguments import as_dtype, as_int, as_name, as_scalar, as_timeout, describe
+from npurt.runtime._arguments import as_dtype, as_int, as_name, as_timeout, describe
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import Buffer, wrap
@@ -21,6 +21,7 @@ from npurt.runtime._pinned import (
     reset_peak_host_memory_stats,
 )
 from npurt.runtime._stream import Event, NotPicklable, Stream, resolve_stream
+from npurt.runtime._values import as_scalar
 
 __all__ = [
     "Array",

@@ -1,4 +1,4 @@
-"""Checks for the arguments that many calls share: integers, timeouts, shapes, dtypes and scalars.
+"""Checks for the arguments that many calls share: integers, timeouts, shapes and dtypes.
 
 Each `as_` function returns its argument in one canonical form, or raises `TypeError` or `ValueError`.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from npurt.driver import bfloat16, is_bfloat16
+from npurt.errors import OutOfMemoryError
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _MAX_DIMENSIONS = 32
@@ -23,6 +25,8 @@ _MAX_DIMENSIONS = 32
 
 def describe(value: object) -> str:
     """Return how an error message refers to a value: numbers and strings as they are, and all else by its type."""
+    if isinstance(value, int) and abs(value) >= 10**40:  # Python refuses to print the longest integers at all
+        return f"about {'-' * (value < 0)}10**{round(math.log10(abs(value)))}"
     if isinstance(value, numbers.Number | str | type(None)):
         return repr(value)[:80]
     return f"a {type(value).__module__.partition('.')[0]}.{type(value).__name__}".replace("builtins.", "")
@@ -72,6 +76,9 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
     dimensions = as_dimensions(shape)
     if dimensions and min(dimensions) < 0:
         raise ValueError(f"shape {dimensions} has a negative dimension")
+    if (size := math.prod(dimensions) or max(dimensions)) > sys.maxsize:
+        kind = ValueError if 0 in dimensions else OutOfMemoryError
+        raise kind(f"this shape asks for {describe(size)} elements, more than any memory can address; check its sizes")
     return dimensions
 
 
@@ -90,25 +97,3 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
             f"or 'bfloat16', by name or as a NumPy dtype{hint}"
         )
     return result if result.isnative else result.newbyteorder("=")
-
-
-def as_scalar(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Return `value` as a 0-d array of `dtype`. It may be rounded to a float, but never truncated or overflowed."""
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, numbers.Complex):
-        raise TypeError(f"{name} must be a number, not {describe(value)}")
-    if dtype.kind != "c" and not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}, but the array is {dtype}; cast it to a complex dtype first")
-    number: Any = value
-    try:
-        with np.errstate(all="ignore"):
-            scalar = np.array(int(number) if dtype.kind in "biu" else number + 0.0 if number else number)
-            scalar = scalar.astype(dtype)
-        is_exact = dtype.kind in "biu"
-        fits = scalar.item() == number if is_exact else np.isfinite(scalar) or not math.isfinite(abs(number))
-    except (OverflowError, ValueError):
-        fits = False
-    if not fits:
-        raise ValueError(f"{name} is {value!r:.80}, which {dtype} cannot hold; cast the array to a dtype that can")
-    return scalar

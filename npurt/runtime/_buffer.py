@@ -16,6 +16,7 @@ from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describ
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
 from npurt.runtime._stream import NotPicklable
+from npurt.runtime._values import check_numeric, convert, from_python
 
 _B = TypeVar("_B", bound="Buffer")
 
@@ -216,20 +217,21 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
         return value._span.borrow(writable=False)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         array = import_tensor(value)
-    else:
+    elif hasattr(value, "dtype"):
         array = np.asarray(value)
-    if array.dtype.kind in "OUS":
-        raise TypeError(f"cannot take {describe(value)} as numbers: NumPy reads it as dtype {array.dtype}")
-    as_dtype(array.dtype)
+    else:
+        return from_python(value, dtype)
+    check_numeric(value, array)
     return array if dtype is None or hasattr(value, "dtype") else convert(array, dtype)
 
 
-def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Return the values as `dtype`. Floats may be rounded, but integers and imaginary parts are never lost."""
-    if array.dtype == dtype:
-        return array
-    with np.errstate(all="ignore"):
-        converted = array.astype(dtype) if array.dtype.kind != "c" or dtype.kind == "c" else None
-    if converted is None or (dtype.kind in "biu" and not np.array_equal(converted, array)):
-        raise ValueError(f"the input has values that {dtype} cannot hold; if that is meant, convert it with astype()")
-    return converted
+def as_assigned(value: Any, dtype: np.dtype[Any]) -> Any:
+    """Return the right-hand side of an assignment to host memory, which NumPy would truncate or wrap to fit `dtype`."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return from_python(value, dtype)
+    try:
+        return convert(as_host_array(value, dtype), dtype)
+    except TypeError:
+        if isinstance(value, Buffer) or np.asarray(value).dtype.kind not in "US":
+            raise
+        return value  # NumPy parses text, or raises

@@ -19,17 +19,17 @@ from npurt.runtime._arguments import (
     as_dtype,
     as_int,
     as_name,
-    as_scalar,
     as_shape,
     as_timeout,
     describe,
 )
 from npurt.runtime._array import Array
 from npurt.runtime._array_span import ArraySpan, allocate_device
-from npurt.runtime._buffer import as_host_array, convert, wrap
+from npurt.runtime._buffer import as_host_array, wrap
 from npurt.runtime._copy import write_now
 from npurt.runtime._elementwise import queue_elementwise
 from npurt.runtime._stream import Stream, new_stream, resolve_stream
+from npurt.runtime._values import as_scalar, convert
 
 
 def device_count() -> int:
@@ -263,13 +263,14 @@ class Device:
         Args:
             host: Anything that `np.asarray` takes, a `PinnedArray`, or a DLPack tensor in host memory.
             dtype: The dtype to convert to. By default it is NumPy's choice, so Python floats become float64.
+                Integers that NumPy would round to float64 become uint64.
 
         Returns:
             The new array, which never shares memory with `host`.
 
         Raises:
             TypeError: `host` is a device array or does not hold numbers, or the dtype is not supported.
-            ValueError: The conversion would truncate or wrap a value, or is from a complex dtype to a real one.
+            ValueError: The conversion would truncate, wrap or overflow a value, or is from complex to real.
             RaceError: `host` is a pinned array that queued work writes, and the program has not waited for it.
             OutOfMemoryError: The memory could not be allocated, even after the cache was emptied.
 
@@ -277,7 +278,8 @@ class Device:
             >>> npurt.Device(0).asarray([[1, 2], [3, 4]], "float32").numpy().tolist()
             [[1.0, 2.0], [3.0, 4.0]]
         """
-        values = as_host_array(host) if dtype is None else convert(as_host_array(host), as_dtype(dtype))
+        wanted = None if dtype is None else as_dtype(dtype)
+        values = as_host_array(host) if wanted is None else convert(as_host_array(host, wanted), wanted)
         array = self.empty(values.shape, values.dtype)
         _initialize(array._span, values)
         return array

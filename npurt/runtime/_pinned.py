@@ -12,7 +12,7 @@ from npurt.driver import address_of
 from npurt.engine import current_runtime
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
 from npurt.runtime._array_span import allocate_pinned
-from npurt.runtime._buffer import Buffer, as_host_array, wrap
+from npurt.runtime._buffer import Buffer, as_assigned, as_host_array, wrap
 from npurt.runtime._copy import copy_into
 from npurt.runtime._stream import Stream
 
@@ -78,8 +78,9 @@ class PinnedArray(Buffer):
         return self._span.export()[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        values = as_assigned(value, self.dtype)
         self._note_access(index, is_write=True)
-        self._span.borrow(writable=True)[index] = value
+        self._span.borrow(writable=True)[index] = values
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         self._span.note_host_access("host read", is_write=False)
@@ -152,6 +153,7 @@ def pin_memory(host: Any) -> PinnedArray:
 
     Raises:
         TypeError: `host` is a device array, or does not hold numbers of a supported dtype.
+        ValueError: `host` is a list of integers that no integer dtype can hold.
         OutOfMemoryError: The memory could not be allocated.
     """
     if isinstance(host, PinnedArray):
