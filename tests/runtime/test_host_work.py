@@ -11,6 +11,7 @@ def test_staging_memory_is_not_reused_before_the_kernels_result_is_uploaded(stan
 
         device = npurt.Device(0)
         held, other = device.create_stream(), device.create_stream()
+        held_handle = held.native_handle
         x, y = device.zeros(16), device.zeros(16)
         has_paused, may_upload, copy = threading.Event(), threading.Event(), AclStream.copy
 
@@ -19,7 +20,7 @@ def test_staging_memory_is_not_reused_before_the_kernels_result_is_uploaded(stan
             assert may_upload.wait({DEADLINE})
 
         def copy_after_pause(stream, target, source, nbytes, kind, label):
-            if stream.native_handle == held.native_handle and kind is CopyKind.HOST_TO_DEVICE:
+            if stream.native_handle == held_handle and kind is CopyKind.HOST_TO_DEVICE:
                 stream.call(pause, label)
             copy(stream, target, source, nbytes, kind, label)
 
