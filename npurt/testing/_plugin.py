@@ -76,7 +76,7 @@ def _find_leaks(runtime: Runtime) -> list[str]:
     def survivors() -> list[str]:
         runtime.allocations.collect()
         return [
-            f"a {'pinned array' if memory.device is None else 'array'} of {format_size(memory.nbytes)} "
+            f"{'a pinned' if memory.device is None else 'an'} array of {format_size(memory.nbytes)} "
             f"allocated at {format_site(memory.site)}"
             for memory in runtime.allocations.all()
         ] + [

@@ -33,7 +33,7 @@ def test_the_fixtures_find_races_leaks_and_lost_errors(pytester, monkeypatch, op
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess(*options)
     result.assert_outcomes(passed=4, failed=1, errors=2)
-    for text in ("*RaceError*", "*array of 8 bytes allocated at*.py:7*", "*ZeroDivisionError*"):
+    for text in ("*RaceError*", "* an array of 8 bytes allocated at*.py:7*", "*ZeroDivisionError*"):
         result.stdout.fnmatch_lines([text])
 
 
