@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from npurt.config import Settings
-from npurt.engine import Observer
+from npurt.engine import Observer, is_checker_on
 
 
 def choose_observers(settings: Settings) -> list[Observer]:
     """Return the race checker and the tracer, if they are wanted. Each is imported only then."""
     observers: list[Observer] = []
-    is_checked = settings.driver == "cpu" if settings.check is None else settings.check
-    if is_checked:
+    if is_checker_on(settings):
         from npurt.debug.checker import Checker
 
         observers.append(Checker(only_warns=settings.check == "warn"))

@@ -27,6 +27,11 @@ observer_factories: list[Callable[[Settings], list[Observer]]] = []
 _STAGING_CACHE_BYTES = 64 << 20
 
 
+def is_checker_on(settings: Settings) -> bool:
+    """Return whether the settings ask for the checker, which by default runs on the simulator alone."""
+    return settings.driver == "cpu" if settings.check is None else bool(settings.check)
+
+
 class Services:
     """A runtime's driver, observers and allocators. A forked child drops this object and builds its own.
 
@@ -52,6 +57,10 @@ class Services:
     def observers(self) -> Observers:
         self.started_observers = [observer for factory in observer_factories for observer in factory(self._settings)]
         return Observers(self.started_observers)
+
+    @locked_cached_property
+    def is_checked(self) -> bool:
+        return is_checker_on(self._settings)
 
     def device_allocator(self, device: int) -> DeviceAllocator:
         if device not in self._device_allocators:

@@ -28,6 +28,7 @@ from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import as_host_array, wrap
 from npurt.runtime._copy import write_now
 from npurt.runtime._elementwise import queue_elementwise
+from npurt.runtime._poison import poison
 from npurt.runtime._stream import Stream, new_stream, resolve_stream
 from npurt.runtime._values import as_scalar, convert
 
@@ -158,7 +159,7 @@ class Device:
         return self._enter().runtime.driver.mem_info(self.index)
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike = "float32", *, stream: Stream | None = None) -> Array:
-        """Allocate an array with arbitrary contents.
+        """Allocate an array with arbitrary contents. Under the checker they are NaN or, in integers, very large.
 
         The call blocks only if memory has run out, when it waits for work that still uses freed blocks.
 
@@ -182,8 +183,9 @@ class Device:
             >>> x.shape, x.nbytes
             ((2, 3), 12)
         """
-        stream_state = None if stream is None else resolve_stream("an allocation", stream, (), self._state)
-        return wrap(Array, allocate_device(self._enter(), as_shape(shape), as_dtype(dtype), stream_state))
+        span = self._allocate(shape, dtype, stream)
+        poison(span, None if stream is None else stream._state)
+        return wrap(Array, span)
 
     def empty_like(self, other: Any, *, stream: Stream | None = None) -> Array:
         """Allocate an array with the shape and dtype of another, and arbitrary contents. It blocks as `empty` does.
@@ -248,12 +250,12 @@ class Device:
             [7, 7, 7]
         """
         scalar = as_scalar("value", value, as_dtype(dtype))
-        array = self.empty(shape, scalar.dtype, stream=stream)
+        span = self._allocate(shape, scalar.dtype, stream)
         if stream is None:
-            _initialize(array._span, scalar)
+            _initialize(span, scalar)
         else:
-            queue_elementwise("fill", call_site(), stream._state, array._span, (), scalar)
-        return array
+            queue_elementwise("fill", call_site(), stream._state, span, (), scalar)
+        return wrap(Array, span)
 
     def asarray(self, host: Any, dtype: DTypeLike | None = None) -> Array:
         """Copy host data into a new array.
@@ -280,9 +282,9 @@ class Device:
         """
         wanted = None if dtype is None else as_dtype(dtype)
         values = as_host_array(host) if wanted is None else convert(as_host_array(host, wanted), wanted)
-        array = self.empty(values.shape, values.dtype)
-        _initialize(array._span, values)
-        return array
+        span = self._allocate(values.shape, values.dtype, None)
+        _initialize(span, values)
+        return wrap(Array, span)
 
     def memory_stats(self) -> dict[str, int]:
         """Read the statistics of this device's allocator. The call waits for no work.
@@ -374,6 +376,10 @@ class Device:
         """Begin a public call on this device, and return the engine's state for it."""
         self._state.runtime.enter()
         return self._state
+
+    def _allocate(self, shape: ShapeLike, dtype: DTypeLike, stream: Stream | None) -> ArraySpan:
+        stream_state = None if stream is None else resolve_stream("an allocation", stream, (), self._state)
+        return allocate_device(self._enter(), as_shape(shape), as_dtype(dtype), stream_state)
 
     def _allocator(self) -> DeviceAllocator:
         return self._enter().runtime.services.device_allocator(self.index)

@@ -11,9 +11,10 @@ from typing_extensions import Self
 from npurt.driver import address_of
 from npurt.engine import current_runtime
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
-from npurt.runtime._array_span import allocate_pinned
+from npurt.runtime._array_span import ArraySpan, allocate_pinned
 from npurt.runtime._buffer import Buffer, as_assigned, as_host_array, wrap
 from npurt.runtime._copy import copy_into
+from npurt.runtime._poison import poison
 from npurt.runtime._stream import Stream
 
 
@@ -122,7 +123,7 @@ class PinnedArray(Buffer):
 
 
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
-    """Allocate pinned host memory with arbitrary contents. Any device may copy to and from it.
+    """Allocate pinned host memory with arbitrary contents, as `Device.empty` has. Any device may copy to and from it.
 
     Args:
         shape: An integer, or a tuple of them.
@@ -136,10 +137,14 @@ def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
         ValueError: A dimension is negative.
         OutOfMemoryError: The memory could not be allocated.
     """
+    span = _allocate(shape, dtype)
+    poison(span)
+    return wrap(PinnedArray, span)
+
+
+def _allocate(shape: ShapeLike, dtype: DTypeLike) -> ArraySpan:
     runtime = current_runtime()
-    return wrap(
-        PinnedArray, allocate_pinned(runtime, runtime.services.host_allocator(), as_shape(shape), as_dtype(dtype))
-    )
+    return allocate_pinned(runtime, runtime.services.host_allocator(), as_shape(shape), as_dtype(dtype))
 
 
 def pin_memory(host: Any) -> PinnedArray:
@@ -160,7 +165,7 @@ def pin_memory(host: Any) -> PinnedArray:
         host._live_span()
         return host
     values = as_host_array(host)
-    return empty_pinned(values.shape, values.dtype).copy_from(values)
+    return wrap(PinnedArray, _allocate(values.shape, values.dtype)).copy_from(values)
 
 
 def host_memory_stats() -> dict[str, int]:
