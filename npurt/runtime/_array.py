@@ -68,7 +68,8 @@ class Array(Buffer):
         """Copy values into this array, in stream order.
 
         From an `Array` or a `PinnedArray`, the call returns once the copy is queued. From other host data it blocks
-        until the stream has done the copy, so the source may be changed as soon as it returns.
+        until the stream has done the copy, so the source may be changed as soon as it returns. A NumPy view of
+        pinned memory, such as `pinned[i]`, blocks too, and the first one gets an `NpurtWarning`.
 
         Args:
             src: An array of this device, a pinned array or other host data, of the same shape and dtype. Python

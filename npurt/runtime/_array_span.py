@@ -87,16 +87,21 @@ def allocate_pinned(
     return ArraySpan(owner, owner.allocation.address, shape, dtype)
 
 
+def pinned_owner(array: np.ndarray[Any, Any]) -> Owner | None:
+    """Return the owner of the live pinned memory that a NumPy array is a view of, if it is one."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    owner: Any = getattr(base, "owner", None)
+    return owner if isinstance(owner, Owner) and owner.allocation.device is None and owner.allocation.is_live else None
+
+
 def pinned_spans_behind(array: np.ndarray[Any, Any]) -> list[ArraySpan]:
     """Return the live pinned memory that a contiguous NumPy array is a view of: one span, or none.
 
     A download into such a view must declare it as written, or the race checker would miss the write.
     """
-    base: Any = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    owner: Any = getattr(base, "owner", None)
-    is_pinned = isinstance(owner, Owner) and owner.allocation.device is None and owner.allocation.is_live
-    if is_pinned and array.flags.c_contiguous:
+    owner = pinned_owner(array)
+    if owner is not None and array.flags.c_contiguous:
         return [ArraySpan(owner, address_of(array), (array.nbytes,), np.dtype(np.uint8))]
     return []

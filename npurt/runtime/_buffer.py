@@ -15,6 +15,7 @@ from npurt.driver import Capability
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
+from npurt.runtime._host_access import note_view_access
 from npurt.runtime._stream import NotPicklable
 from npurt.runtime._values import check_numeric, convert, from_python
 
@@ -219,6 +220,8 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
         array = import_tensor(value)
     elif hasattr(value, "dtype"):
         array = np.asarray(value)
+        if array is not value:  # a subclass, such as that of `host_view`
+            note_view_access(array, is_write=False)
     else:
         return from_python(value, dtype)
     check_numeric(value, array)

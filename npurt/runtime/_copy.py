@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
 
 from npurt.driver import CopyKind, address_of
-from npurt.engine import Copy, HostCall, Operation, StreamState, call_site, enqueue, wait_for_result
+from npurt.engine import Copy, HostCall, Operation, Runtime, StreamState, call_site, enqueue, wait_for_result, warn_at
+from npurt.errors import NpurtWarning
 from npurt.runtime._array_span import ArraySpan, allocate_pinned, pinned_spans_behind
 from npurt.runtime._buffer import Buffer, as_host_array
 from npurt.runtime._host_work import Viewer, run_on_host
@@ -15,6 +17,8 @@ from npurt.runtime._stream import Stream, resolve_stream
 
 _CHUNK = 16 << 20
 """The largest host buffer, in bytes, that `write_now` makes to fill an array with one value."""
+
+_warned_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
 def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
@@ -28,7 +32,21 @@ def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
         target.note_host_access("host write", is_write=True)
         target.borrow(writable=True)[...] = values
     else:
-        _upload(target, values, resolve_stream("copy_from", stream, (target,)))
+        stream_state = resolve_stream("copy_from", stream, (target,))
+        if values.nbytes and values.dtype.isnative and pinned_spans_behind(values):
+            _warn_of_needless_wait(target.runtime)
+        _upload(target, values, stream_state)
+
+
+def _warn_of_needless_wait(runtime: Runtime) -> None:
+    if runtime not in _warned_runtimes:
+        message = (
+            "this copy_from blocks until the stream has done it, because its source is a NumPy view of pinned memory, "
+            "as pinned[i] is. To return at once, pass a PinnedArray: pinned itself, pinned.slice(a, b), or for one row "
+            "pinned.slice(i, i + 1).reshape(target.shape). This is said only once"
+        )
+        warn_at(call_site(), message, NpurtWarning)
+        _warned_runtimes.add(runtime)
 
 
 def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: ArraySpan | np.ndarray[Any, Any]) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import Self
 
-from npurt.driver import address_of
 from npurt.engine import current_runtime
 from npurt.runtime._arguments import ShapeLike, as_dtype, as_shape
 from npurt.runtime._array_span import ArraySpan, allocate_pinned
 from npurt.runtime._buffer import Buffer, as_assigned, as_host_array, wrap
 from npurt.runtime._copy import copy_into
+from npurt.runtime._host_access import note_access
+from npurt.runtime._host_view import HostView
 from npurt.runtime._poison import poison
 from npurt.runtime._stream import Stream
 
@@ -49,6 +50,29 @@ class PinnedArray(Buffer):
             ClosedError: The array was freed.
         """
         return self._rows(slice(start, stop))
+
+    def host_view(self) -> np.ndarray[Any, Any]:
+        """View the memory as a NumPy array that the race checker follows. The call neither blocks nor touches it.
+
+        Indexing, assignment, ufuncs, `tolist`, `item` and `copy` are host accesses of the bytes that they touch, on the
+        view and on views of it. Each raises `RaceError` if queued work that the program has not waited for conflicts
+        with it. `np.asarray(view)`, and other code that takes the view's memory directly, is not checked.
+
+        Returns:
+            An instance of a subclass of `np.ndarray`, which shares this array's memory and keeps it alive.
+
+        Raises:
+            ClosedError: The array was freed.
+
+        Example:
+            >>> device, pinned = npurt.Device(0), npurt.empty_pinned(2)
+            >>> view = pinned.host_view()
+            >>> _ = pinned.copy_from(device.full(2, 3.0))
+            >>> device.synchronize()  # without this, the next line raises RaceError
+            >>> view.tolist()
+            [3.0, 3.0]
+        """
+        return self._live_span().export().view(HostView)
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
         """Copy values into this array.
@@ -91,35 +115,9 @@ class PinnedArray(Buffer):
         return view.astype(view.dtype if dtype is None else dtype, copy=bool(copy))
 
     def _note_access(self, index: Any, *, is_write: bool) -> None:
-        """Tell the race checker which bytes an index expression touches.
-
-        A contiguous selection is given as a range. Any other needs a mask as large as the array, so that is built
-        only if the checker finds a possible conflict.
-        """
         span = self._live_span()
-        if not span.runtime.services.observers.host_accessed:
-            return
-        parts = index if isinstance(index, tuple) else (index,)
-        if not any(part is Ellipsis for part in parts):
-            parts = (*parts, Ellipsis)  # so that one element comes back as a view too
-        chosen = span.borrow(writable=False)[parts]
-        start = address_of(chosen)
-        is_contiguous = chosen.flags.c_contiguous and span.address <= start < span.address + span.nbytes
-
-        def touches(low: int, high: int) -> bool:
-            mask = np.zeros(span.shape, bool)
-            mask[index] = True
-            first, last = (
-                (low - span.address) // span.dtype.itemsize,
-                -((span.address - high) // span.dtype.itemsize),
-            )
-            return bool(mask.reshape(-1)[first:last].any())
-
-        name = "host write" if is_write else "host read"
-        if is_contiguous:
-            span.note_host_access(name, is_write=is_write, bounds=(start, start + chosen.nbytes))
-        else:
-            span.note_host_access(name, is_write=is_write, touches=touches)
+        if span.runtime.services.observers.host_accessed:
+            note_access(span, span.borrow(writable=False), index, is_write=is_write)
 
 
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
