@@ -6,9 +6,12 @@ Importing npurt loads no driver, starts no thread and reads no setting.
 from __future__ import annotations
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from npurt import ops
+from npurt._guesses import add_advice as _add_advice
+from npurt._guesses import refuse_attribute as _refuse_attribute
 from npurt._observers import choose_observers as _choose_observers
 from npurt._public import publish as _publish
 from npurt.comm import Batch, Communicator, RootInfo, Work
@@ -101,6 +104,7 @@ __all__ = [
 ]
 
 _publish(__name__)
+_add_advice(_sys.modules[__name__])
 
 _observer_factories.append(_choose_observers)
 
@@ -113,4 +117,4 @@ else:
     def __getattr__(name: str) -> object:
         if name in ("afd", "debug", "testing"):
             return _importlib.import_module(f"npurt.{name}")
-        raise AttributeError(f"module 'npurt' has no attribute {name!r}")
+        return _refuse_attribute("npurt", "module 'npurt'", name)

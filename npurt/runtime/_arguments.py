@@ -92,6 +92,8 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
         result = None
     if result is None or not ((result.kind in "biufc" and result.type.__module__ == "numpy") or is_bfloat16(result)):
         hint = "; a shape is one tuple, as in (2, 3)" if isinstance(dtype, int) else ""
+        if type(dtype).__module__ == "torch":
+            hint = f"; write {str(dtype).removeprefix('torch.')!r}"
         raise TypeError(
             f"dtype {dtype!r:.80} is not supported; use NumPy's bool, an integer, float or complex type, "
             f"or 'bfloat16', by name or as a NumPy dtype{hint}"

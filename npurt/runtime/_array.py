@@ -44,6 +44,7 @@ class Array(Buffer):
         return self._rows(index)
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
+        self._span.runtime.enter()
         raise TypeError("the host cannot write device memory; use x[a:b].copy_from(values) or npurt.ops.fill")
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
@@ -56,13 +57,6 @@ class Array(Buffer):
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_operator
     __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse_operator
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NoReturn:
-            expects_host_data = hasattr(np.ndarray, name) or name == "cpu"
-            hint = "; download it with numpy(), or use npurt.ops" if expects_host_data else ""
-            raise AttributeError(f"an npurt.Array has no attribute {name!r}{hint}")
 
     def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
         """Copy values into this array, in stream order.

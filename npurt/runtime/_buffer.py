@@ -17,7 +17,7 @@ from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
 from npurt.runtime._host_access import note_view_access
 from npurt.runtime._stream import NotPicklable
-from npurt.runtime._values import check_numeric, convert, from_python
+from npurt.runtime._values import check_numeric, convert, from_python, plainly_fits
 
 _B = TypeVar("_B", bound="Buffer")
 
@@ -122,6 +122,8 @@ class Buffer(NotPicklable):
             ValueError: The last dimension is not a whole number of new elements, or the array is misaligned for them.
             ClosedError: The array was freed.
         """
+        if isinstance(dtype, int) or (isinstance(dtype, tuple | list) and dtype and isinstance(dtype[0], int)):
+            raise TypeError(f"view() takes a dtype, not the shape {dtype}; use reshape()")
         span, dtype = self._live_span(), as_dtype(dtype)
         shape = span.shape
         if dtype.itemsize != span.dtype.itemsize:
@@ -230,6 +232,8 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
 
 def as_assigned(value: Any, dtype: np.dtype[Any]) -> Any:
     """Return the right-hand side of an assignment to host memory, which NumPy would truncate or wrap to fit `dtype`."""
+    if plainly_fits(value, dtype):
+        return value
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         return from_python(value, dtype)
     try:

@@ -11,7 +11,8 @@ import numpy as np
 from npurt.driver import is_bfloat16
 from npurt.runtime._arguments import as_dtype, describe
 
-_EXACT_IN_FLOAT64 = 2.0**53
+_EXACT_IN_FLOAT64 = np.float64(2**53)
+_LARGEST_FLOAT16 = 65504
 
 
 def as_scalar(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
@@ -41,6 +42,13 @@ def _scalar_if_held(number: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any] |
     return scalar if np.isfinite(scalar) or not _overflowed(wide, scalar) else None
 
 
+def plainly_fits(value: object, dtype: np.dtype[Any]) -> bool:
+    """Return whether `dtype` holds a Python number, in the usual cases that are quick to tell."""
+    if type(value) is int and dtype.kind in "iu":
+        return 0 <= value < 1 << (8 * dtype.itemsize - 1)
+    return (type(value) is float or type(value) is int) and dtype.kind in "fc" and abs(value) <= _LARGEST_FLOAT16
+
+
 def from_python(value: Any, dtype: np.dtype[Any] | None) -> np.ndarray[Any, Any]:
     """Return a number or nested sequences as an array of `dtype`, or by default of the dtype that NumPy chooses.
 
@@ -51,8 +59,8 @@ def from_python(value: Any, dtype: np.dtype[Any] | None) -> np.ndarray[Any, Any]
     if array.dtype.kind == "O":
         return _from_numbers(_numbers_in(value), dtype).reshape(array.shape)
     check_numeric(value, array)
-    may_be_rounded = array.dtype.kind == "f" and bool((np.abs(array) >= np.float64(_EXACT_IN_FLOAT64)).any())
-    if may_be_rounded and (dtype is None or dtype.kind in "iu"):
+    may_be_rounded = array.dtype.kind == "f" and (dtype is None or dtype.kind in "iu")
+    if may_be_rounded and (np.abs(array) >= _EXACT_IN_FLOAT64).any():
         given = _numbers_in(value)
         are_integers = dtype is not None or all(isinstance(number, int) for number in given)
         if are_integers and given != array.ravel().tolist():

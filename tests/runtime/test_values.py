@@ -61,6 +61,8 @@ def test_a_value_that_would_change_is_named(device, enter):
         ([np.nan], "int32", "nan"),
         ([np.int64(300)], "uint8", "300"),
         ([0, 2], "bool", "2"),
+        (128, "int8", "128"),
+        (65520.0, "float16", "65520"),
     ]:
         with pytest.raises(ValueError, match=f"{dtype} cannot hold") as caught:
             enter(device, values, dtype)
