@@ -11,8 +11,10 @@ def choose_observers(settings: Settings) -> list[Observer]:
     observers: list[Observer] = []
     if is_checker_on(settings):
         from npurt.debug.checker import Checker
+        from npurt.debug.kernels import KernelChecker
 
         observers.append(Checker(only_warns=settings.check == "warn"))
+        observers.append(KernelChecker())
     if settings.trace is not None:
         from npurt.debug.trace import Tracer
 

@@ -127,7 +127,7 @@ class CommOrderWarning(PortabilityWarning):
 
 
 class RaceWarning(NpurtWarning):
-    """A race, under `NPURT_CHECK=warn`. The program goes on."""
+    """A race under `NPURT_CHECK=warn`, or a change to a list that a queued kernel is to get. The program goes on."""
 
 
 class UninitializedWarning(NpurtWarning):

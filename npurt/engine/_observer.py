@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from npurt.driver import Label
+from npurt.driver import Label, Site
 
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from npurt.engine._stream_state import StreamState
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class HostAccess(NamedTuple):
@@ -74,6 +75,20 @@ class Observer:
     def freed(self, allocation: Allocation) -> None:
         """Memory is about to go back to its allocator. After Ctrl-C this may come twice, or without `allocated`."""
 
+    def wrap_kernel(
+        self,
+        name: str,
+        site: Site,
+        stream: StreamState,
+        function: Callable[..., object],
+        arguments: dict[int | str, Any],
+    ) -> Callable[..., object]:
+        """A kernel is being called. Return what is to run in place of its function.
+
+        `arguments` holds those that it gets as they are, which is all but arrays, by position or keyword.
+        """
+        return function
+
     def close(self) -> None:
         """The runtime is ending. Its streams are drained but still open."""
 
@@ -85,7 +100,7 @@ class Observers:
     """
 
     def __init__(self, observers: Sequence[Observer]) -> None:
-        def bound(hook: Callable[Concatenate[Observer, _P], None]) -> tuple[Callable[_P, None], ...]:
+        def bound(hook: Callable[Concatenate[Observer, _P], _T]) -> tuple[Callable[_P, _T], ...]:
             name = hook.__name__
             return tuple(getattr(each, name) for each in observers if getattr(type(each), name) is not hook)
 
@@ -100,3 +115,4 @@ class Observers:
         self.allocated = bound(Observer.allocated)
         self.exported = bound(Observer.exported)
         self.freed = bound(Observer.freed)
+        self.wrap_kernel = bound(Observer.wrap_kernel)

@@ -20,6 +20,7 @@ from npurt.runtime._pinned import (
     reset_accumulated_host_memory_stats,
     reset_peak_host_memory_stats,
 )
+from npurt.runtime._poison import starts_with_poison
 from npurt.runtime._stream import Event, NotPicklable, Stream, resolve_stream
 from npurt.runtime._values import as_scalar
 
@@ -52,6 +53,7 @@ __all__ = [
     "reset_peak_host_memory_stats",
     "resolve_stream",
     "span_of",
+    "starts_with_poison",
     "wrap",
     "write_now",
 ]

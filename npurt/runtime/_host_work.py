@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import CopyKind
+from npurt.driver import CopyKind, Site
 from npurt.engine import Command, Copy, HostCall, Operation, StreamState, call_site, enqueue
 from npurt.runtime._array_span import ArraySpan, allocate_pinned
 
@@ -23,22 +23,25 @@ def run_on_host(
     reads: Sequence[ArraySpan],
     writes: Sequence[ArraySpan],
     make_call: Callable[[Viewer], HostCall],
+    site: Site | None = None,
 ) -> Operation:
     """Queue a Python call that reads and writes arrays through NumPy views, and return its operation.
 
     `make_call` builds the call from a function that gives each span's view. If the host cannot address device memory,
     the views are of staging buffers. Either way, a view of one of `writes` starts with the array's current contents.
     """
+    site = site or call_site()
     if stream.runtime.services.has_host_access:
-        operation = Operation(name, call_site(), stream, reads, writes, (make_call(ArraySpan.borrow),))
+        operation = Operation(name, site, stream, reads, writes, (make_call(ArraySpan.borrow),))
     else:
-        operation = _staged(name, stream, reads, writes, make_call)
+        operation = _staged(name, site, stream, reads, writes, make_call)
     enqueue(operation)
     return operation
 
 
 def _staged(
     name: str,
+    site: Site,
     stream: StreamState,
     reads: Sequence[ArraySpan],
     writes: Sequence[ArraySpan],
@@ -78,7 +81,7 @@ def _staged(
             if span.device and span.nbytes
         ),
     ]
-    return Operation(name, call_site(), stream, reads, writes, commands, retains=list(staging_buffers.values()))
+    return Operation(name, site, stream, reads, writes, commands, retains=list(staging_buffers.values()))
 
 
 def _merged(spans: list[ArraySpan]) -> list[tuple[int, int]]:

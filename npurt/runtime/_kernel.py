@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, overload
+from typing import Any, NoReturn, Protocol, overload
 
 import numpy as np
 
 from npurt._threads import this_thread
-from npurt.engine import HostCall
+from npurt.engine import HostCall, call_site
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
@@ -35,7 +35,8 @@ def kernel(
 
     Calling the kernel queues it and returns `None` without blocking. The call takes the function's arguments and
     `stream=`, which defaults to the default stream of its arrays' device. npurt arrays arrive as NumPy views that are
-    valid while the kernel runs, NumPy arrays as copies made at the call, and other arguments as they are.
+    valid while the kernel runs, NumPy arrays as copies made at the call, and other arguments as they are. So do not
+    change a list or dict until the kernel has run; the checker warns of that. Arrays inside one do not become views.
 
     The function's return value is dropped, and it may not call npurt. If it raises, a later wait raises `KernelError`.
 
@@ -129,15 +130,18 @@ def _launch(
     """Queue one call of a kernel. `written` holds the positions and keywords of the arguments that it writes."""
     reads: list[ArraySpan] = []
     writes: list[ArraySpan] = []
+    others: dict[Any, Any] = {}
     for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
         if isinstance(value, Buffer):
             (writes if key in written else reads).append(value._span)
         elif key in written and value is not None:
-            raise TypeError(
-                f"{name}: argument {key!r} is in `writes`, so it must be an npurt array, not {describe(value)}; "
-                "upload it with device.asarray()"
-            )
+            _refuse_written(name, key, value)
+        elif not isinstance(value, np.ndarray):
+            others[key] = value
     stream_state = resolve_stream(name, stream, reads + writes)
+    site = call_site()
+    for wrap_kernel in stream_state.runtime.services.observers.wrap_kernel:
+        function = wrap_kernel(name, site, stream_state, function, others)
 
     def make_call(view: Viewer) -> HostCall:
         def convert(key: int | str, value: Any) -> Any:
@@ -149,7 +153,17 @@ def _launch(
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
         return HostCall(_run, (function, positional, keywords))
 
-    run_on_host(name, stream_state, reads, writes, make_call)
+    run_on_host(name, stream_state, reads, writes, make_call, site)
+
+
+def _refuse_written(name: str, key: object, value: object) -> NoReturn:
+    fix = "upload it with device.asarray()"
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if isinstance(next(iter(items), None), Buffer):
+        fix = "pass each array as an argument of its own, as in kernel(*arrays) with writes=['arrays']"
+    raise TypeError(
+        f"{name}: argument {key!r} is in `writes`, so it must be an npurt array, not {describe(value)}; {fix}"
+    )
 
 
 def _run(function: Callable[..., object], args: Iterable[Any], kwargs: dict[str, Any]) -> None:

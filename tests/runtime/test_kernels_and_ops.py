@@ -94,3 +94,15 @@ def test_what_a2_lacks_warns_once(device):
     with pytest.warns(npurt.PortabilityWarning, match="A2 cannot add uint32"):
         ops.add(x, 1, out=x)
     assert ops.add(x, 1).numpy().tolist() == [3]
+
+
+def test_arrays_inside_a_list_are_not_views(device, stream):
+    arrays, sizes = [device.zeros(2)], []
+    npurt.kernel(lambda arrays: sizes.append(arrays[0].size))(arrays, stream=stream)
+    with pytest.raises(TypeError, match=r"kernel\(\*arrays\)"):
+        npurt.kernel(writes="arrays")(lambda arrays: None)(arrays, stream=stream)
+    for use in (np.sum, lambda x: x.sum(), lambda x: x.__setitem__(0, 1)):
+        npurt.kernel(lambda arrays, use: use(arrays[0]))(arrays, use, stream=stream)
+        with pytest.raises(npurt.KernelError, match="each array as an argument of its own"):
+            stream.synchronize()
+    assert sizes == [2]
