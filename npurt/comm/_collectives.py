@@ -123,10 +123,10 @@ def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     return op
 
 
-def _spans(name: str, x: Array, out: Array | None, *, uses_out: bool = True) -> list[ArraySpan]:
-    """Return the span of `x`, and that of `out` if there is one and this rank uses it. Their dtypes must be equal."""
+def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
+    """Return the span of `x`, and that of `out` if there is one. Their dtypes must be equal."""
     spans = [span_of(name, "x", x)]
-    if out is not None and (uses_out or not isinstance(out, Array)):  # an unused `out` is still returned as an array
+    if out is not None:
         spans.append(span_of(name, "out", out))
         if spans[0].dtype != spans[1].dtype:
             raise TypeError(f"{name}: x is {spans[0].dtype} but out is {spans[1].dtype}; they must be the same")
@@ -157,7 +157,7 @@ def reduce(
     """Queue a `reduce` or, if `root` is `None`, an `all_reduce`."""
     name = "all_reduce" if root is None else "reduce"
     is_receiver = root is None or comm.rank == root
-    spans = _spans(name, x, out, uses_out=is_receiver)
+    spans = _spans(name, x, out if is_receiver else None)
     send, recv = spans[0], spans[-1]
     if recv is not send:
         _check_out(name, send, recv, send.size, 0)
@@ -206,7 +206,7 @@ def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stre
     """Queue a gather, as an all-to-all in which only the root receives."""
     root = comm.as_rank("gather: root", root)
     is_root = comm.rank == root
-    spans = _spans("gather", x, out, uses_out=is_root)
+    spans = _spans("gather", x, out if is_root else None)
     send, recv = spans[0], None
     call = CollectiveCall(comm, "gather", stream, spans, root=root)
     if is_root:
