@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from npurt.driver import FailureHandler, Label
+from npurt.driver import FailureHandler, Label, mark_driver_thread
 from npurt.errors import DriverError
 from npurt_acl._device import AclDevice
 
@@ -80,6 +80,7 @@ class CallbackThread:
         self.forget_pending()
 
     def _serve(self) -> None:
+        mark_driver_thread()
         acl = self._device.acl
         self._is_subscribed.wait()
         while not self._is_stopped.is_set() and not acl.is_gone:

@@ -16,7 +16,7 @@ from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
 from npurt.comm._transfers import make_item, make_items
 from npurt.comm._work import Work
-from npurt.driver import Capability, Group, Membership, format_site
+from npurt.driver import Capability, Group, Membership, format_callers, format_site
 from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
 from npurt.runtime import (
     Array,
@@ -194,7 +194,8 @@ class Communicator(NotPicklable):
         Waits for this rank's unfinished operations raise `AbortedError`, and so do new operations. Peers that need
         this rank get a `PeerError`.
         """
-        self._abort(f"called abort() at {format_site(call_site())}")
+        site = call_site()
+        self._abort(f"called abort() at {format_site(site)}{format_callers(site)}")
 
     def _abort(self, reason: str) -> None:
         if self._state.runtime.ended is None:

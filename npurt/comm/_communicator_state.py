@@ -63,6 +63,10 @@ class CommunicatorState(Resource):
     def __str__(self) -> str:
         return self.group.format_member(self.rank)
 
+    @property
+    def job_rank(self) -> int:
+        return self.job_ranks[self.rank] if self.job_ranks else self.rank
+
     def _name_timeout_setting(self) -> str:
         if self.timeout == self.runtime.settings.timeout:
             return "NPURT_TIMEOUT"

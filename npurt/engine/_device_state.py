@@ -59,8 +59,8 @@ class DeviceState:
         self._streams.pop(stream, None)
 
     def describe(self) -> str:
-        """Name the device, with its rank in its oldest open communicator."""
-        ranks = [comm.rank for comm in list(self.runtime.communicators) if comm.device is self]
+        """Name the device, with its rank in the job of its oldest open communicator."""
+        ranks = [comm.job_rank for comm in list(self.runtime.communicators) if comm.device is self]
         return f"device {self.index} (rank {ranks[0]})" if ranks else f"device {self.index}"
 
     def check_chip(self, name: str, operation: str, dtype: np.dtype[Any], reduction: str | None = None) -> None:

@@ -35,7 +35,7 @@ class Failure:
         error: NpurtError
         if isinstance(cause, CommError | DriverError):
             error = copy.copy(cause)
-            error.args = (f"{cause}\n  in {queued}{'' if callers in str(cause) else callers}",)
+            error.args = (f"{cause}\nRaised by {queued}{'' if callers in str(cause) else callers}",)
             error.__cause__ = cause.__cause__
         else:
             site = raising_site(cause)

@@ -18,7 +18,7 @@ from npurt.debug.checker import is_suppressed
 from npurt.debug.kernels._reach import Search, SearchTooLong
 from npurt.debug.kernels._snapshot import CONTAINERS, Snapshot
 from npurt.driver import Site, format_site
-from npurt.engine import Observer, StreamState, Timestamp, warn_at
+from npurt.engine import Clock, Observer, StreamState, warn_at
 from npurt.errors import NpurtError, RaceWarning, UninitializedWarning
 from npurt.runtime import starts_with_poison
 
@@ -99,9 +99,9 @@ class KernelChecker(Observer):
 
         return run_checked
 
-    def host_waited(self, timestamp: Timestamp) -> None:
+    def host_waited(self, reached: Clock) -> None:
         if self._findings:
-            self._warn([stream for stream, _ in timestamp.covered()])
+            self._warn(list(reached))
 
     def close(self) -> None:
         try:
