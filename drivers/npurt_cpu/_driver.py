@@ -55,6 +55,7 @@ class CpuDriver(Driver):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        _system.allow_enough_descriptors()
         self._physical = settings.visible_devices(settings.cpu_devices)
         """The physical number of each visible device."""
         self._memories: dict[int | None, Memory] = {}

@@ -8,8 +8,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
+import resource
 import socket
 import struct
 import sys
@@ -21,9 +23,12 @@ from typing import BinaryIO, TypeVar
 IS_LINUX = sys.platform == "linux" and not os.environ.get("_NPURT_CPU_POSIX")
 """Whether to use Linux's own calls. The private variable lets tests force the fallbacks on in every rank."""
 
-TOO_MANY_IN_FLIGHT = errno.ETOOMANYREFS
-"""The error number of `send` while too many descriptors are waiting in sockets to be received."""
-
+_NO_ROOM_YET = (errno.ETOOMANYREFS,) if IS_LINUX else (errno.ETOOMANYREFS, errno.EMSGSIZE, errno.ENOBUFS)
+"""How `send` fails until the receiver has taken more. On macOS, descriptors that do not fit give `EMSGSIZE`."""
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+"""Without it, `send` relies on Python's default, which is to ignore SIGPIPE."""
+_MIN_DESCRIPTORS = 4096
+_MAX_SOCKET_PATH = 103
 _MFD_CLOEXEC = 1
 _F = TypeVar("_F", socket.socket, BinaryIO)
 _descriptors: weakref.WeakSet[socket.socket | BinaryIO] = weakref.WeakSet()
@@ -61,23 +66,66 @@ def adopt_socket(fd: int) -> socket.socket:
 
 
 def new_socket() -> socket.socket:
-    """Return a non-blocking Unix socket that preserves message boundaries, so that messages need no framing."""
-    return keep_from_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+    """Return a non-blocking Unix stream socket."""
+    return keep_from_children(socket.socket(socket.AF_UNIX))
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Return two connected sockets of the kind that `new_socket` makes."""
-    first, second = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    """Return two connected, non-blocking Unix sockets."""
+    first, second = socket.socketpair(socket.AF_UNIX, kind)
     return keep_from_children(first), keep_from_children(second)
 
 
-def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
-    """Send one message, with any descriptors. If the peer has closed, this raises and causes no SIGPIPE."""
-    if fds:
+def has_packet_sockets() -> bool:
+    """Return whether Unix sockets can be `SOCK_SEQPACKET`, which macOS and some sandboxes refuse."""
+    return IS_LINUX and _allows_packet_sockets()
+
+
+@functools.cache
+def _allows_packet_sockets() -> bool:
+    try:
+        for end in socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET):
+            end.close()
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
+        return False
+    return True
+
+
+def send(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> int:
+    """Send a packet, or as much as fits in a stream, with any descriptors. Return how many bytes were sent.
+
+    Raises:
+        BlockingIOError: There is no room yet.
+        ConnectionError: The peer has closed.
+    """
+    try:
+        if not fds:
+            return connection.send(data, _NO_SIGNAL)
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-        connection.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
-    else:
-        connection.send(data, socket.MSG_NOSIGNAL)
+        return connection.sendmsg([data], [rights], _NO_SIGNAL)
+    except OSError as error:
+        if error.errno in _NO_ROOM_YET:
+            raise BlockingIOError(error.errno, error.strerror) from None
+        if error.errno == errno.ENOTCONN:  # the BSDs' word for a peer that has just closed
+            raise BrokenPipeError(error.errno, error.strerror) from None
+        raise
+
+
+def send_all(connection: socket.socket, data: bytes, fds: Sequence[int] = ()) -> None:
+    """Send all of `data` on a stream socket that blocks or has a timeout. Descriptors go with the first byte."""
+    if rest := data[send(connection, data, fds) :]:
+        connection.sendall(rest, _NO_SIGNAL)
+
+
+def allow_enough_descriptors() -> None:
+    """Outside Linux, raise a low soft limit on descriptors. macOS starts at 256, which a few communicators use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MIN_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MIN_DESCRIPTORS)
+    if not IS_LINUX and soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def anonymous_file() -> BinaryIO:
@@ -104,7 +152,10 @@ def discard_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
 
 def listening_address(name: str) -> str:
     """Return a Unix socket address: an abstract name or, as the fallback, a path in a new private folder."""
-    return f"\0npurt-{name}" if IS_LINUX else os.path.join(tempfile.mkdtemp(prefix="npurt-"), "root")
+    if IS_LINUX:
+        return f"\0npurt-{name}"
+    fits = len(os.fsencode(tempfile.gettempdir())) + len("/npurt-12345678/root") <= _MAX_SOCKET_PATH
+    return os.path.join(tempfile.mkdtemp(prefix="npurt-", dir=None if fits else "/tmp"), "root")
 
 
 def remove_address(address: str) -> None:

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from npurt.driver.support import AcceptLoop
+from npurt.driver.support import AcceptLoop, frame
 from support import DEADLINE
 
 
@@ -22,8 +22,8 @@ def tcp(stack):
 
 
 @pytest.fixture
-def seqpacket(stack, tmp_path_factory):
-    listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+def unix(stack, tmp_path_factory):
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
     listener.bind(str(tmp_path_factory.mktemp("s") / "s"))
     listener.listen()
     return listener
@@ -61,12 +61,13 @@ def test_a_request_on_a_stream_is_read_in_pieces_and_no_further(tcp, connect):
         assert accepted[1] is request.connection
 
 
-def test_a_message_is_one_request_within_the_limits(seqpacket, connect):
+def test_a_frame_is_one_request_within_the_limits(unix, connect):
     reader, writer = os.pipe()
-    with AcceptLoop(seqpacket, request_nbytes=4, max_fds=1) as loop, open(reader, "rb") as pipe:
-        short, long = connect(seqpacket, loop), connect(seqpacket, loop)
-        short.send(b"a")
-        socket.send_fds(long, [b"abcdef"], [writer] * 3)
+    with AcceptLoop(unix, request_nbytes=4, is_framed=True, max_fds=1) as loop, open(reader, "rb") as pipe:
+        short, full, long = (connect(unix, loop) for _ in range(3))
+        short.send(frame(b"a"))
+        socket.send_fds(full, [frame(b"abcd")], [writer] * 3)
+        socket.send_fds(long, [frame(b"abcde")], [writer])
         os.close(writer)
         requests = requests_after_a_wait(loop)
         assert [(request.data, len(request.fds)) for request in requests] == [(b"a", 0), (b"abcd", 1)]
@@ -100,9 +101,9 @@ def test_a_silent_connection_expires_during_an_endless_wait(tcp, connect):
         assert client.recv(1) == b""
 
 
-def test_requests_that_are_not_taken_end_the_next_wait_and_are_closed(seqpacket, connect):
-    with AcceptLoop(seqpacket, request_nbytes=1) as loop:
-        client = connect(seqpacket, loop)
+def test_requests_that_are_not_taken_end_the_next_wait_and_are_closed(unix, connect):
+    with AcceptLoop(unix, request_nbytes=1) as loop:
+        client = connect(unix, loop)
         client.send(b"a")
         loop.wait(DEADLINE)
         loop.wait(math.inf)

@@ -16,10 +16,13 @@ from collections.abc import Sequence
 from npurt.bootstrap._frame import MAX_NBYTES
 from npurt.bootstrap.store._store import Deadline, Store
 from npurt.driver import format_ranks
+from npurt.driver.support import FrameReader, frame
 from npurt.errors import PeerError
 
 _HEADER = struct.Struct("<d")
 _OK, _TIMED_OUT, _RANK_EXITED = b"+", b"t", b"x"
+_REPLY_SECONDS = 5.0
+"""How long a rank may take to read a reply that is larger than its socket's buffer."""
 
 
 class LauncherStore(Store):
@@ -31,10 +34,13 @@ class LauncherStore(Store):
 
     def broadcast(self, data: bytes, timeout: float) -> bytes:
         # The launcher enforces the timeout, because only it knows which ranks are missing.
-        with socket.fromfd(self._fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as launcher:
+        with socket.fromfd(self._fd, socket.AF_UNIX, socket.SOCK_STREAM) as launcher:
             launcher.setblocking(True)
-            launcher.send(_HEADER.pack(timeout) + data)
-            reply = launcher.recv(MAX_NBYTES + 1)
+            try:
+                launcher.sendall(frame(_HEADER.pack(timeout) + data))
+                reply, _ = FrameReader(launcher, MAX_NBYTES + 1).read()
+            except ConnectionError:
+                reply = b""
         status, body = reply[:1], reply[1:]
         if status == _TIMED_OUT:
             raise Deadline(self.describe_call(), timeout).error(body.decode())
@@ -49,27 +55,33 @@ class LauncherStoreServer:
     """The launcher's side of the store. It has no thread: the launcher calls it from its own event loop."""
 
     def __init__(self) -> None:
-        self._sockets: list[socket.socket] = []
+        self._readers: list[FrameReader] = []
         self._waiting: dict[int, bytes] = {}
         """The data of each rank that is waiting for a reply."""
         self._deadline = math.inf
 
     def add_rank(self, connection: socket.socket) -> None:
-        """Serve the next rank on a `SOCK_SEQPACKET` socket, which the server then owns."""
-        self._sockets.append(connection)
+        """Serve the next rank on a stream socket, which the server then owns."""
+        connection.setblocking(False)
+        self._readers.append(FrameReader(connection, _HEADER.size + MAX_NBYTES))
 
     def read_request(self, rank: int) -> bool:
         """Read from a rank whose socket is readable, and return whether the socket is still open."""
-        message = self._sockets[rank].recv(_HEADER.size + MAX_NBYTES)
+        try:
+            message, _ = self._readers[rank].read()
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
         if len(message) >= _HEADER.size:
             (timeout,) = _HEADER.unpack_from(message)
             self._waiting[rank] = message[_HEADER.size :]
             self._deadline = min(self._deadline, time.monotonic() + timeout)
-        return bool(message)
+        return True
 
     def reply_if_ready(self, exited: Sequence[int]) -> None:
         """Reply to the waiting ranks if all have arrived, if any rank has `exited`, or if a timeout has passed."""
-        missing = [rank for rank in range(len(self._sockets)) if rank not in self._waiting]
+        missing = [rank for rank in range(len(self._readers)) if rank not in self._waiting]
         if exited:
             reply = _RANK_EXITED + format_ranks(exited[:1]).encode()
         elif not missing:
@@ -79,11 +91,14 @@ class LauncherStoreServer:
         else:
             return
         for rank in sorted(self._waiting):
-            with contextlib.suppress(ConnectionError):
-                self._sockets[rank].send(reply)
+            connection = self._readers[rank].connection
+            connection.settimeout(_REPLY_SECONDS)
+            with contextlib.suppress(OSError):  # the rank has ended, or is stopped
+                connection.sendall(frame(reply))
+            connection.setblocking(False)
         self._waiting.clear()
         self._deadline = math.inf
 
     def close(self) -> None:
-        for connection in self._sockets:
-            connection.close()
+        for reader in self._readers:
+            reader.connection.close()

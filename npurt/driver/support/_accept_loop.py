@@ -13,7 +13,9 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from npurt.driver.support._frames import FrameReader
 
 _MAX_SLEEP_SECONDS = 3600.0  # poll() takes no infinite float
 
@@ -23,8 +25,8 @@ class Request:
     """A non-blocking connection, with the bytes and file descriptors that it has sent."""
 
     connection: socket.socket
-    data: bytes = b""
-    fds: list[int] = field(default_factory=list)
+    data: bytes
+    fds: list[int]
 
     def close(self) -> None:
         """Close the connection and the descriptors. Closing twice is harmless."""
@@ -46,9 +48,9 @@ class AcceptLoop:
     and the caller never sees it.
 
     Args:
-        listener: A listening socket, which is made non-blocking. The caller still owns it.
-        request_nbytes: On a stream socket, the exact size of a request. On `SOCK_SEQPACKET` a request is one
-            message, which is cut off at this size.
+        listener: A listening stream socket, which is made non-blocking. The caller still owns it.
+        request_nbytes: The exact size of a request or, with `is_framed`, the largest.
+        is_framed: Whether a request comes in a `frame`.
         max_fds: How many file descriptors a request may carry. The kernel discards any others.
         max_pending: How many connections may be pending. Beyond that, the oldest is closed.
         pending_timeout: How many seconds a connection may be pending before it is closed.
@@ -60,6 +62,7 @@ class AcceptLoop:
         listener: socket.socket,
         *,
         request_nbytes: int,
+        is_framed: bool = False,
         max_fds: int = 0,
         max_pending: int = 256,
         pending_timeout: float = math.inf,
@@ -68,11 +71,12 @@ class AcceptLoop:
         listener.setblocking(False)
         self._listener = listener
         self._request_nbytes = request_nbytes
+        self._is_framed = is_framed
         self._max_fds = max_fds
         self._max_pending = max_pending
         self._pending_timeout = pending_timeout
         self._on_accept = on_accept
-        self._pending: dict[socket.socket, tuple[Request, float]] = {}
+        self._pending: dict[socket.socket, tuple[FrameReader, float]] = {}
         """Incomplete requests with their deadlines, oldest first."""
         self._complete: deque[Request] = deque()
 
@@ -99,9 +103,9 @@ class AcceptLoop:
             for connection in (*watch, *self._pending, self._listener):
                 selector.register(connection, selectors.EVENT_READ, connection)
             ready = {key.data for key, _ in selector.select(0 if self._complete else timeout)}
-        for connection, (request, deadline) in list(self._pending.items()):
+        for connection, (reader, deadline) in list(self._pending.items()):
             if connection in ready:
-                self._read(request)
+                self._read(reader)
             if connection in self._pending and deadline <= time.monotonic():
                 self._drop(connection)
         # Accepting waits until the caller has taken the complete requests, so that those are bounded too.
@@ -126,31 +130,26 @@ class AcceptLoop:
             connection, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):  # the client has already gone
             return
-        self._pending[connection] = (Request(connection), time.monotonic() + self._pending_timeout)
+        reader = FrameReader(connection, self._request_nbytes, self._max_fds, is_framed=self._is_framed)
+        self._pending[connection] = (reader, time.monotonic() + self._pending_timeout)
         connection.setblocking(False)
         if self._on_accept is not None:
             self._on_accept(connection)
         if len(self._pending) > self._max_pending:
             self._drop(next(iter(self._pending)))
 
-    def _read(self, request: Request) -> None:
-        connection = request.connection
+    def _read(self, reader: FrameReader) -> None:
         try:
-            data, fds, _, _ = socket.recv_fds(
-                connection, self._request_nbytes - len(request.data), self._max_fds - len(request.fds)
-            )
+            data, fds = reader.read()
         except BlockingIOError:
-            return
+            pass
         except OSError:
-            data, fds = b"", []
-        request.data += data
-        request.fds += fds
-        if not data:
-            self._drop(connection)
-        elif connection.type != socket.SOCK_STREAM or len(request.data) == self._request_nbytes:
-            del self._pending[connection]
-            self._complete.append(request)
+            self._drop(reader.connection)
+        else:
+            del self._pending[reader.connection]
+            self._complete.append(Request(reader.connection, data, fds))
 
     def _drop(self, connection: socket.socket) -> None:
-        request, _ = self._pending.pop(connection)
-        request.close()
+        reader, _ = self._pending.pop(connection)
+        reader.discard()
+        connection.close()

@@ -50,7 +50,7 @@ class Job:
 
     def start(self, number: int, size: int, command: list[str], environment: dict[str, str]) -> None:
         """Start rank `number` of `size`. `command` is "script" or "module", then its name, then its arguments."""
-        store_socket, child_store_socket = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        store_socket, child_store_socket = socket.socketpair()
         report_socket, child_report_socket = socket.socketpair()
         with child_store_socket, child_report_socket:
             fds = [child_store_socket.fileno(), child_report_socket.fileno()]

@@ -9,9 +9,9 @@ import socket
 import time
 from typing import NamedTuple
 
-from npurt.driver.support import AcceptLoop, Request
+from npurt.driver.support import AcceptLoop, Request, frame
 from npurt.errors import CommError, CommTimeoutError, PeerError
-from npurt_cpu import _system
+from npurt_cpu import _limits, _system
 from npurt_cpu.comm import MAX_MESSAGE, MAX_RANKS, JoinRequest, JoinTable, RootPayload, encode, refusal
 from npurt_cpu.transport import RendezvousServer
 
@@ -20,7 +20,7 @@ _HANDSHAKE_SECONDS = 5.0
 _LINGER_SECONDS, _STOP_GRACE_SECONDS = 60.0, 1.0
 """How long the server stays after an error to tell late ranks, and how long once it has been asked to stop."""
 _FDS_PER_RANK = 2
-"""A rank sends the sending end of its inbox, and its process's wait-for graph file."""
+"""A rank sends the end of its inbox that peers hold, and its process's wait-for graph file."""
 
 
 class _JoinedRank(NamedTuple):
@@ -46,12 +46,15 @@ class LocalRendezvousServer(RendezvousServer):
         self._accept_loop = AcceptLoop(
             self._listener,
             request_nbytes=MAX_MESSAGE,
+            is_framed=True,
             max_fds=_FDS_PER_RANK,
             max_pending=MAX_RANKS,
             pending_timeout=_HANDSHAKE_SECONDS,
             on_accept=_system.keep_from_children,
         )
         self._joined: dict[socket.socket, _JoinedRank] = {}
+        self._links: dict[tuple[int, int], socket.socket] = {}
+        """For `StreamMailbox`, by a rank and its peer: the rank's end of their link, until the rank has taken it."""
         self._error: CommError | None = None
         self._is_stopping = False
         self._ranks_to_refuse = 0
@@ -69,12 +72,12 @@ class LocalRendezvousServer(RendezvousServer):
             if self._error is None and self._table.is_complete:
                 self._distribute_descriptors()
         except OSError as error:
-            self._refuse_all(CommError(f"the root info's creator cannot serve it: {error}; see `ulimit -n`"))
+            self._refuse_all(CommError(f"the root info's creator cannot serve it: {_limits.explain(error)}"))
         finally:
             self._accept_loop.close()
             for joined in self._joined.values():
                 joined.raw.close()
-            for connection in (self._listener, self._stop_receiver, self._stop_sender):
+            for connection in (self._listener, self._stop_receiver, self._stop_sender, *self._links.values()):
                 connection.close()
             _system.remove_address(self.root.address)
 
@@ -132,7 +135,8 @@ class LocalRendezvousServer(RendezvousServer):
             self._ranks_to_refuse = max((joined.request.size for joined in self._joined.values()), default=0)
         for connection in list(self._joined):
             with contextlib.suppress(OSError):
-                _system.send(connection, refusal(error))
+                connection.settimeout(_HANDSHAKE_SECONDS)
+                _system.send_all(connection, frame(refusal(error)))
             self._joined.pop(connection).raw.close()
             self._ranks_to_refuse -= 1
 
@@ -140,12 +144,23 @@ class LocalRendezvousServer(RendezvousServer):
         """Give each rank the others' descriptors, one rank at a time so that few are in flight."""
         is_one_process = len({joined.request.process for joined in self._joined.values()}) == 1
         for connection, own in self._joined.items():
+            peers = [] if is_one_process else [peer for peer in self._joined.values() if peer is not own]
+            links = {peer.request.rank: self._link(own.request.rank, peer.request.rank) for peer in peers}
             connection.settimeout(_HANDSHAKE_SECONDS)
             with contextlib.suppress(ConnectionError, TimeoutError):  # its peers will see its inbox hang up
-                for peer in self._joined.values():
-                    if peer is not own and not is_one_process:
-                        message = ("peer", peer.request.rank, peer.request.process)
-                        _system.send(connection, encode(message), peer.raw.fds)
-                _system.send(connection, encode(("accepted",)))
-                if not is_one_process:
+                for peer in peers:
+                    message = encode(("peer", peer.request.rank, peer.request.process))
+                    _system.send_all(connection, frame(message), peer.raw.fds + links[peer.request.rank])
+                _system.send_all(connection, frame(encode(("accepted",))))
+                if peers:
                     connection.recv(1)  # the rank hangs up once it has taken the descriptors
+            for pair in [pair for pair in self._links if pair[0] == own.request.rank]:
+                self._links.pop(pair).close()
+
+    def _link(self, rank: int, peer: int) -> list[int]:
+        """Return the descriptor of the rank's end of its link to the peer, or nothing if mailboxes need no links."""
+        if _system.has_packet_sockets():
+            return []
+        if (rank, peer) not in self._links:
+            self._links[rank, peer], self._links[peer, rank] = _system.socket_pair()
+        return [self._links[rank, peer].fileno()]

@@ -1,4 +1,4 @@
-"""The mailbox for ranks in several processes of one host."""
+"""The mailbox for ranks in several processes of one host: its common part, and its form on Linux."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import socket
 import struct
 import threading
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
 
@@ -24,10 +25,10 @@ _RIGHTS_SPACE = socket.CMSG_SPACE(8)
 
 
 class SocketMailbox(LocalMailbox):
-    """A mailbox whose inbox is one end of a socket pair. Every peer holds the other end, to send on.
+    """A mailbox whose inbox is one end of a socket pair, of which every peer holds the other end.
 
-    So a wait for any number of peers is one `poll`, and a dead rank shows as a hang-up. A rank that leaves writes
-    its exit reason in the opposite direction, where each peer can peek at it without consuming it.
+    So a dead rank shows as a hang-up. A rank that leaves writes its exit reason to its inbox, where each peer can
+    peek at it without consuming it. A subclass decides how messages travel.
 
     A region is shared by a message that holds its identity and carries its descriptors.
     """
@@ -39,7 +40,6 @@ class SocketMailbox(LocalMailbox):
         self._peers = {sender.fileno(): peer for peer, sender in senders.items() if peer != rank}
         self._may_spin = len(senders) <= _system.usable_cores()
         """Spinning pays only if every rank has a core. Otherwise it delays the very peer that is awaited."""
-        self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self._encode = new_encoder()
         self._shared: set[tuple[int, int]] = set()
         """The pairs of a peer and a region's identity for which descriptors have been sent."""
@@ -49,6 +49,14 @@ class SocketMailbox(LocalMailbox):
         self._poller = select.poll()
         for fd in (inbox.fileno(), *self._peers):
             self._poller.register(fd, select.POLLIN)
+
+    @abstractmethod
+    def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
+        """Return false if the message must be tried again later, and true if it was sent or the peer has left."""
+
+    @abstractmethod
+    def _read(self, ready: list[tuple[int, int]]) -> Message | None:
+        """Return a message if one has arrived, given what `poll` found, and attach the regions that came before it."""
 
     def share(self, peers: Sequence[int], region: Region) -> None:
         for peer in peers:
@@ -64,21 +72,6 @@ class SocketMailbox(LocalMailbox):
     def _send(self, peer: int, data: bytes, region: Region | None) -> None:
         if peer in self._outboxes or not self._try_send(peer, data, region):
             self._outboxes.setdefault(peer, deque()).append((data, region))
-
-    def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
-        """Return false if the message must be tried again later, and true if it was sent or the peer has left."""
-        try:
-            _system.send(self._senders[peer], data, region.descriptors() if region else ())
-        except BlockingIOError:
-            return False
-        except ConnectionError:
-            self._read_exit_reason(peer)
-            self.undeliverable.add(peer)
-        except OSError as error:
-            if error.errno != _system.TOO_MANY_IN_FLIGHT:
-                raise
-            return False
-        return True
 
     def unsent(self) -> Collection[int]:
         return self._outboxes
@@ -109,19 +102,7 @@ class SocketMailbox(LocalMailbox):
             if fd in self._peers:
                 self._poller.unregister(fd)
                 self._read_exit_reason(self._peers[fd])
-        while ready:
-            try:
-                size, rights, flags, _ = self._inbox.recvmsg_into([self._buffer], _RIGHTS_SPACE)
-            except BlockingIOError:
-                break
-            if flags & _TRUNCATED:
-                raise DriverError("cannot take a peer's memory: too many open files; raise `ulimit -n`")
-            if not rights:
-                message: Message | None = decode(self._buffer[:size]) if size else None
-                return message
-            identity, fds = decode(self._buffer[:size]), rights[0][2]
-            self.regions[identity] = Region.attach(identity, struct.unpack(f"{len(fds) // 4}i", fds))
-        return None
+        return self._read(ready) if ready else None
 
     def poll_exits(self) -> dict[int, ExitReason]:
         with self._peek_lock:
@@ -140,7 +121,15 @@ class SocketMailbox(LocalMailbox):
             for _ in range(2):  # if the peer left messages unread, the first read fails with a connection reset
                 with contextlib.suppress(OSError):
                     data = data or self._senders[peer].recv(MAX_MESSAGE, socket.MSG_PEEK)
-        self.exit_reasons.setdefault(peer, ExitReason(*decode(data)) if data else ExitReason.death(peer))
+        try:
+            reason = ExitReason(*decode(data)) if data else ExitReason.death(peer)
+        except ValueError:  # on a stream, a long reason may come in pieces
+            reason = ExitReason("failed", f"rank {peer} failed; see its own error")
+        self.exit_reasons.setdefault(peer, reason)
+
+    def _note_undeliverable(self, peer: int) -> None:
+        self._read_exit_reason(peer)
+        self.undeliverable.add(peer)
 
     def shut_down(self, reason: ExitReason) -> None:
         with contextlib.suppress(OSError):
@@ -153,3 +142,34 @@ class SocketMailbox(LocalMailbox):
             self._peers = {}
             for connection in (self._inbox, *self._senders.values()):
                 connection.close()
+
+
+class PacketMailbox(SocketMailbox):
+    """A mailbox whose inbox is a `SOCK_SEQPACKET` socket. That keeps messages whole, so all peers can send to it."""
+
+    def __init__(self, inbox: socket.socket, senders: dict[int, socket.socket], rank: int) -> None:
+        super().__init__(inbox, senders, rank)
+        self._buffer = memoryview(bytearray(MAX_MESSAGE))
+
+    def _try_send(self, peer: int, data: bytes, region: Region | None) -> bool:
+        try:
+            _system.send(self._senders[peer], data, region.descriptors() if region else ())
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            self._note_undeliverable(peer)
+        return True
+
+    def _read(self, ready: list[tuple[int, int]]) -> Message | None:
+        while True:
+            try:
+                size, rights, flags, _ = self._inbox.recvmsg_into([self._buffer], _RIGHTS_SPACE)
+            except BlockingIOError:
+                return None
+            if flags & _TRUNCATED:
+                raise DriverError("cannot take a peer's memory: too many open files; raise `ulimit -n`")
+            if not rights:
+                message: Message | None = decode(self._buffer[:size]) if size else None
+                return message
+            identity, fds = decode(self._buffer[:size]), rights[0][2]
+            self.regions[identity] = Region.attach(identity, struct.unpack(f"{len(fds) // 4}i", fds))

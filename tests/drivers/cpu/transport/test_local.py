@@ -7,6 +7,7 @@ import pytest
 import every_operation
 from joining import in_threads, join_and_sum, member
 from npurt import RootInfo
+from npurt.driver.support import frame
 from npurt_cpu.comm._membership import JoinRequest, RootPayload
 from npurt_cpu.comm._wire import encode
 from support import MIB, PYTHON, assert_names, error_of, run_cleanly, started
@@ -43,9 +44,10 @@ def test_a_batch_larger_than_a_peers_mailbox(npurt_spawn):
 
 def test_stray_connections_disturb_nothing(npurt_runtime):
     info = RootInfo.create()
-    wrong_token = encode(JoinRequest(b"x" * 32, 0, 2, 0, 9.0, "a device", "a process", "a line"))
-    strays = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(5)]
-    for stray, data in zip(strays, [None, b"\xc1", b"\xdd\xff\xff\xff\xff", b"x" * 100_000, wrong_token], strict=True):
+    wrong_token = frame(encode(JoinRequest(b"x" * 32, 0, 2, 0, 9.0, "a device", "a process", "a line")))
+    requests = [None, b"\x01", frame(b"\xc1"), frame(b"\xdd\xff\xff\xff\xff"), b"x" * 1000, wrong_token]
+    strays = [socket.socket(socket.AF_UNIX) for _ in requests]
+    for stray, data in zip(strays, requests, strict=True):
         stray.connect(RootPayload.parse(info._payload).address)
         if data:
             socket.send_fds(stray, [data], [stray.fileno()] * 2 * (data is wrong_token))
