@@ -13,6 +13,7 @@ import numpy as np
 from npurt.config import format_size
 from npurt.driver import VirtualMemory
 from npurt.errors import OutOfMemoryError
+from npurt_cpu.memory._gaps import Gaps
 from npurt_cpu.memory._region import Region
 
 
@@ -31,8 +32,7 @@ class Memory(VirtualMemory):
         self._lock = threading.Lock()
         self._index: tuple[list[int], list[Region]] = ([], [])
         """The regions' origins in ascending order, and the regions. Replaced whole, so readers need no lock."""
-        self._gaps: list[tuple[int, int]] = []
-        """The start and end of each free range of the arenas, in ascending order."""
+        self._gaps = Gaps()
         self._sizes: dict[int, int] = {}
         self._spare_ranges: list[Region] = []
         """Released reservations. Peers keep them mapped, so they are reused instead of being replaced."""
@@ -55,11 +55,9 @@ class Memory(VirtualMemory):
         size = _whole_pages(nbytes)
         with self._lock:
             self._check_room(nbytes)
-            if not any(end - start >= size for start, end in self._gaps):
+            while (start := self._gaps.take(size)) is None:
                 arena = self._add_region(Region.create(max(self._arena_size, size)))
-                bisect.insort(self._gaps, (arena.start, arena.start + arena.nbytes))
-            index, (start, end) = next(item for item in enumerate(self._gaps) if item[1][1] - item[1][0] >= size)
-            self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+                self._gaps.add(arena.start, arena.nbytes // mmap.PAGESIZE * mmap.PAGESIZE)
             self._sizes[start] = nbytes
             self.used += nbytes
             return start
@@ -68,17 +66,9 @@ class Memory(VirtualMemory):
         """Return an allocation's pages to the system, and merge its range with the free ones beside it."""
         with self._lock:
             nbytes = self._sizes.pop(address)
-            start, end = address, address + _whole_pages(nbytes)
-            self.locate(address).discard(start, end - start)
+            self.locate(address).discard(address, _whole_pages(nbytes))
             self.used -= nbytes
-            first = last = bisect.bisect(self._gaps, (start, end))
-            if first and self._gaps[first - 1][1] == start:
-                first -= 1
-                start = self._gaps[first][0]
-            if last < len(self._gaps) and self._gaps[last][0] == end:
-                end = self._gaps[last][1]
-                last += 1
-            self._gaps[first:last] = [(start, end)]
+            self._gaps.add(address, _whole_pages(nbytes))
 
     def reserve(self, nbytes: int) -> int:
         with self._lock:
