@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 
 from npurt.config import Settings
 from npurt.driver import (
@@ -26,7 +25,7 @@ from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
-from npurt_cpu.memory import Memory
+from npurt_cpu.memory import Memory, PinnedMemory
 from npurt_cpu.transport import (
     RendezvousServer,
     Transport,
@@ -78,7 +77,7 @@ class CpuDriver(Driver):
         """Return a device's memory, or pinned memory for `None`. Each is created at its first use."""
         if device not in self._memories:
             if device is None:
-                memory = Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 256 << 20)
+                memory: Memory = PinnedMemory(short_range=self.settings.cpu_memory)
             else:
                 memory = Memory(self.settings.cpu_memory, self.settings.cpu_memory)
             self._memories.setdefault(device, memory)

@@ -11,6 +11,7 @@ import errno
 import functools
 import mmap
 import os
+import platform
 import resource
 import socket
 import struct
@@ -30,6 +31,8 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _MIN_DESCRIPTORS = 4096
 _MAX_SOCKET_PATH = 103
 _MFD_CLOEXEC = 1
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if platform.machine().startswith("ppc") else 0x4000)
+"""Linux's flag, which Python names only from 3.13 on."""
 _F = TypeVar("_F", socket.socket, BinaryIO)
 _descriptors: weakref.WeakSet[socket.socket | BinaryIO] = weakref.WeakSet()
 
@@ -134,8 +137,19 @@ def anonymous_file() -> BinaryIO:
         create = getattr(ctypes.CDLL(None), "memfd_create", None)
         if create is not None and (fd := create(b"npurt", _MFD_CLOEXEC)) >= 0:
             return adopt_file(fd)
+    os.close(os.open(os.devnull, os.O_RDONLY))  # fail here for lack of descriptors, for which tempfile blames TMPDIR
     with tempfile.TemporaryFile() as file:
         return adopt_file(os.dup(file.fileno()))
+
+
+def private_mapping(nbytes: int) -> mmap.mmap:
+    """Map memory of which only the touched pages cost anything, and of which a forked child gets a copy."""
+    if not IS_LINUX:
+        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages refuses
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return mapping
 
 
 def exclude_from_core_dumps(mapping: mmap.mmap) -> None:
@@ -144,10 +158,10 @@ def exclude_from_core_dumps(mapping: mmap.mmap) -> None:
         mapping.madvise(mmap.MADV_DONTDUMP)
 
 
-def discard_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
+def discard_pages(mapping: mmap.mmap, offset: int, nbytes: int, *, is_shared: bool) -> None:
     """Give pages back to the system. The fallback keeps them until the process ends."""
     if IS_LINUX:
-        mapping.madvise(mmap.MADV_REMOVE, offset, nbytes)
+        mapping.madvise(mmap.MADV_REMOVE if is_shared else mmap.MADV_DONTNEED, offset, nbytes)
 
 
 def listening_address(name: str) -> str:
@@ -177,6 +191,23 @@ def is_same_user(connection: socket.socket) -> bool:
 def usable_cores() -> int:
     """Return how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if IS_LINUX else os.cpu_count() or 1
+
+
+def kernel_setting(name: str) -> int | None:
+    """Return the number in a file under Linux's `/proc/sys`, or `None` if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/sys/{name}") as file:
+        return int(file.read())
+    return None
+
+
+def mapped_ranges() -> tuple[int, int]:
+    """Return how many mappings this process has, and their total size. Both are 0 where the system does not tell."""
+    count = nbytes = 0
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            start, end = line.partition(b" ")[0].split(b"-")
+            count, nbytes = count + 1, nbytes + int(end, 16) - int(start, 16)
+    return count, nbytes
 
 
 def host_identity() -> str:

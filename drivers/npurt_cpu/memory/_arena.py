@@ -1,4 +1,4 @@
-"""The allocator behind one simulated device, or behind the host's pinned memory."""
+"""The allocator behind one simulated device."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Memory(VirtualMemory):
         with self._lock:
             self._check_room(nbytes)
             while (start := self._gaps.take(size)) is None:
-                arena = self._add_region(Region.create(max(self._arena_size, size)))
+                arena = self._add_region(self._create_arena(max(self._arena_size, size)))
                 self._gaps.add(arena.start, arena.nbytes // mmap.PAGESIZE * mmap.PAGESIZE)
             self._sizes[start] = nbytes
             self.used += nbytes
@@ -73,10 +73,10 @@ class Memory(VirtualMemory):
     def reserve(self, nbytes: int) -> int:
         with self._lock:
             for region in self._spare_ranges:
-                if region.nbytes >= nbytes:
+                if self._serves(region, nbytes):
                     self._spare_ranges.remove(region)
                     return region.start
-            return self._add_region(Region.create(nbytes)).start
+            return self._add_region(self._create_range(nbytes)).start
 
     def map(self, address: int, nbytes: int) -> None:
         """Count a range against the capacity. The system backs its pages when they are first touched."""
@@ -107,6 +107,16 @@ class Memory(VirtualMemory):
             region.discard(region.start, region.nbytes)
             self.used -= region.nbytes
             self._reindex([other for other in self._index[1] if other is not region])
+
+    def _create_arena(self, nbytes: int) -> Region:
+        return Region.create(nbytes)
+
+    def _create_range(self, nbytes: int) -> Region:
+        return Region.create(nbytes)
+
+    def _serves(self, spare: Region, nbytes: int) -> bool:
+        """Return whether a released reservation can stand for a new one of `nbytes`."""
+        return spare.nbytes >= nbytes
 
     def _check_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.capacity:

@@ -1,10 +1,10 @@
-"""Regions: the sparse, shareable mappings that hold all simulated memory."""
+"""Regions: the sparse mappings that hold all simulated memory."""
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
-import resource
 import secrets
 import socket
 import threading
@@ -17,9 +17,10 @@ import numpy as np
 from npurt.config import format_size
 from npurt.driver import address_of
 from npurt.errors import DriverError
-from npurt_cpu import _system
+from npurt_cpu import _limits, _system
 
 ALIGNMENT = max(64 << 10, mmap.PAGESIZE)
+_SMALLER_DEVICES = "simulate smaller devices, as with NPURT_CPU_MEMORY=1GiB"
 
 _lock = threading.Lock()
 _mapped: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
@@ -36,21 +37,22 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Region:
-    """An anonymous file and this process's mapping of it. Only the pages that are touched cost memory.
+    """This process's mapping of some memory, of which only the pages that are touched cost anything.
 
-    The mapping lasts as long as any NumPy view of it, so a stale view never faults. Peers map a region read-only,
-    unless it is a window. A window has a `doorbell`, the socket on which writers wake its owner.
+    A device's region is an anonymous file. Peers map it read-only, unless it is a window. A window has a `doorbell`,
+    the socket on which writers wake its owner. A region of pinned memory has no file, since no peer reads it.
+
+    The mapping lasts as long as any NumPy view of it, so a stale view never faults.
     """
 
-    def __init__(self, identity: int, file: BinaryIO, doorbell: socket.socket | None, *, writable: bool) -> None:
+    def __init__(self, identity: int, mapping: mmap.mmap, shared: Sequence[BinaryIO | socket.socket] = ()) -> None:
         self.identity = identity
         """A random number that names the region in every process."""
-        self.doorbell = doorbell
-        self._file = file
-        closers: list[BinaryIO | socket.socket] = [file] if doorbell is None else [file, doorbell]
-        weakref.finalize(self, lambda: [descriptor.close() for descriptor in closers]).atexit = False
-        protection = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
-        self._mapping = mmap.mmap(file.fileno(), 0, prot=protection)
+        self._shared = shared
+        """What peers need: the file, and then any doorbell."""
+        self.doorbell = next((item for item in shared if isinstance(item, socket.socket)), None)
+        weakref.finalize(self, lambda: [descriptor.close() for descriptor in shared]).atexit = False
+        self._mapping = mapping
         _system.exclude_from_core_dumps(self._mapping)
         self.bytes = np.frombuffer(self._mapping, np.uint8)
         self.origin = address_of(self.bytes)
@@ -62,55 +64,53 @@ class Region:
 
     @classmethod
     def create(cls, nbytes: int, doorbell: socket.socket | None = None) -> Region:
-        """Create a writable region with `nbytes` usable bytes, or raise `DriverError`."""
+        """Create a device's region with `nbytes` usable bytes, or raise `DriverError`."""
         try:
-            file = _system.anonymous_file()
-            try:
+            with contextlib.ExitStack() as unless_kept:
+                file = unless_kept.enter_context(_system.anonymous_file())
                 file.truncate(nbytes + ALIGNMENT)
-                return cls(secrets.randbits(63), file, doorbell, writable=True)
-            except BaseException:
-                file.close()
-                raise
+                mapping = mmap.mmap(file.fileno(), 0)
+                unless_kept.pop_all()
         except OSError as error:
-            raise _mapping_error(nbytes, error) from error
+            raise _mapping_error(nbytes, error, "a simulated device's memory", _SMALLER_DEVICES) from error
+        return cls(secrets.randbits(63), mapping, [file] if doorbell is None else [file, doorbell])
+
+    @classmethod
+    def create_pinned(cls, nbytes: int, other_fix: str) -> Region:
+        """Create a region of pinned memory, or raise a `DriverError` in which `other_fix` says how to need less."""
+        try:
+            mapping = _system.private_mapping(nbytes + ALIGNMENT)
+        except OSError as error:
+            raise _mapping_error(nbytes, error, "pinned memory", other_fix, is_shared=False) from error
+        return cls(secrets.randbits(63), mapping)
 
     @classmethod
     def attach(cls, identity: int, fds: Sequence[int]) -> Region:
         """Map a peer's region from its `descriptors`. This call takes ownership of them."""
-        with _lock:
+        with _lock, contextlib.ExitStack() as unless_kept:
+            file = unless_kept.enter_context(_system.adopt_file(fds[0]))
+            doorbells = [unless_kept.enter_context(_system.adopt_socket(fd)) for fd in fds[1:]]
             region = _mapped.get(identity)
             if region is not None:
-                for fd in fds:
-                    os.close(fd)
                 return region
-            nbytes = os.fstat(fds[0]).st_size
-            doorbell = _system.adopt_socket(fds[1]) if len(fds) > 1 else None
+            protection = mmap.PROT_READ | mmap.PROT_WRITE if doorbells else mmap.PROT_READ
             try:
-                return cls(identity, _system.adopt_file(fds[0]), doorbell, writable=doorbell is not None)
+                mapping = mmap.mmap(file.fileno(), 0, prot=protection)
             except OSError as error:
-                raise _mapping_error(nbytes, error) from error
+                nbytes = os.fstat(file.fileno()).st_size
+                raise _mapping_error(nbytes, error, "a peer's simulated memory", _SMALLER_DEVICES) from error
+            unless_kept.pop_all()
+            return cls(identity, mapping, [file, *doorbells])
 
     def descriptors(self) -> list[int]:
         """Return the file descriptors that a peer needs in order to `attach` the region."""
-        return [self._file.fileno()] if self.doorbell is None else [self._file.fileno(), self.doorbell.fileno()]
+        return [descriptor.fileno() for descriptor in self._shared]
 
     def discard(self, address: int, nbytes: int) -> None:
         """Give the pages of a range back to the system. The range stays mapped."""
-        _system.discard_pages(self._mapping, address - self.origin, nbytes)
+        _system.discard_pages(self._mapping, address - self.origin, nbytes, is_shared=bool(self._shared))
 
 
-def _mapping_error(nbytes: int, error: OSError) -> DriverError:
-    """Describe a failure to map, with the resource limits that may have caused it."""
-    limits = [
-        f"`ulimit {flag}` is {write(limit)}"
-        for flag, kind, write in (
-            ("-v", resource.RLIMIT_AS, format_size),
-            ("-f", resource.RLIMIT_FSIZE, format_size),
-            ("-n", resource.RLIMIT_NOFILE, str),
-        )
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    ]
-    return DriverError(
-        f"cannot map {format_size(nbytes)} of address space for simulated memory ({error.strerror}; "
-        f"{', '.join(limits)}). Raise that limit, or simulate smaller devices, as with NPURT_CPU_MEMORY=1GiB"
-    )
+def _mapping_error(nbytes: int, error: OSError, purpose: str, other_fix: str, *, is_shared: bool = True) -> DriverError:
+    cause = _limits.explain_mapping(error, nbytes + ALIGNMENT, is_shared=is_shared, other_fix=other_fix)
+    return DriverError(f"cannot map {format_size(nbytes)} of address space for {purpose}: {cause}")
