@@ -138,6 +138,8 @@ class CpuDriver(Driver):
     def close(self) -> None:
         for server in list(self._servers):
             server.close()
+        for transport in list(self._transports.values()):
+            transport.close()
         self._detector.close()
 
     def _transport(self, name: str) -> Transport:

@@ -67,3 +67,6 @@ class Transport(ABC):
         Raises:
             CommError: The server refused the ranks, has gone, or did not answer within the request's timeout.
         """
+
+    def close(self) -> None:  # noqa: B027
+        """Finish with the library when the driver closes, after its communicators. It must not wait long for a peer."""

@@ -16,19 +16,19 @@ class MpiComm(StagedComm[MPI.Request]):
     library = "MPI"
 
     @property
-    def _comm(self) -> MPI.Intracomm:
+    def _mailbox(self) -> MpiMailbox:
         mailbox = self._endpoint.mailbox
         assert isinstance(mailbox, MpiMailbox)
-        return mailbox.comm
+        return mailbox
 
     def _start_send(self, data: Vector, peer: int) -> MPI.Request:
-        return self._comm.Isend([data, MPI.BYTE], peer, DATA_TAG)
+        return self._mailbox.start_send(data, peer, DATA_TAG)
 
     def _start_recv(self, out: Vector, peer: int) -> MPI.Request:
-        return self._comm.Irecv([out, MPI.BYTE], peer, DATA_TAG)
+        return self._mailbox.comm.Irecv([out, MPI.BYTE], peer, DATA_TAG)
 
     def _start_all_to_all(self, data: Vector, send_sizes: list[int], out: Vector, recv_sizes: list[int]) -> MPI.Request:
-        return self._comm.Ialltoallv([data, send_sizes, MPI.BYTE], [out, recv_sizes, MPI.BYTE])
+        return self._mailbox.comm.Ialltoallv([data, send_sizes, MPI.BYTE], [out, recv_sizes, MPI.BYTE])
 
     def _is_complete(self, request: MPI.Request) -> bool:
         return request.Test()

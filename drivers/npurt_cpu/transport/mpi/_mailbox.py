@@ -1,78 +1,167 @@
-"""Control messages over MPI."""
+"""Control messages over MPI, and ending a communicator so that no message is left unmatched.
+
+MPI requires every message to be received before `MPI_Finalize`, and UCX warns of those that were not. A rank's exit
+reason is its last message to a peer, so a rank that has left goes on receiving until it has every peer's. It does so
+at each later `close`, and for up to `_LINGER_SECONDS` when the driver or MPI ends. A peer that is later than that is
+told that nobody listens any more, and then keeps its own exit reason to itself.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 
 from mpi4py import MPI
 
-from npurt_cpu.comm import ExitReason, Mailbox, Message, decode, encode
+from npurt_cpu.comm import ExitReason, Mailbox, Message, Vector, decode, encode
 from npurt_cpu.transport import backoff
-from npurt_cpu.transport.mpi._requests import send_detached, try_receive
+from npurt_cpu.transport.mpi._requests import detach, discard_arrived, has_unfinished, send_detached, try_receive
 
 CONTROL_TAG, DATA_TAG = 1, 2
-_EXIT = -1
-"""The kind of the message that carries a rank's exit reason. It never leaves the mailbox."""
+_EXIT, _NOT_LISTENING = -1, -2
+"""The kinds of message that never leave the mailbox: a rank's exit reason, and word that it has stopped receiving."""
+_LINGER_SECONDS = 1.0
+_CROSSING_SECONDS = 0.1
+"""How long a rank still receives after it has said that it stops, for messages that were already on their way."""
+_PROBES = 16
+"""How many probes must find nothing to show that nothing has arrived. MPI makes only some progress in each."""
 
 _lock = threading.Lock()
-_awaiting_free: list[MpiMailbox] = []
-"""Closed mailboxes whose MPI communicators cannot be freed yet, because a peer may still send on them."""
+_listening: list[MpiMailbox] = []
+"""The mailboxes, open or closed, to which a peer may still send."""
 
 
 class MpiMailbox(Mailbox):
     """A mailbox on an MPI communicator of its own. It polls and never blocks in MPI, so timeouts and aborts work."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    def __init__(self, comm: MPI.Intracomm, identity: int) -> None:
         super().__init__()
         self.comm = comm
+        self._identity = identity
+        """Tells this communicator from an earlier one whose identifier MPI has reused."""
+        self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
+        self._lock = threading.Lock()
+        self._arrived: deque[Message] = deque()
+        self._looked_at = time.monotonic()
+        self._not_listening: set[int] = set()
         self._own_exit_reason: ExitReason | None = None
+        self._is_closed = False
+        with _lock:
+            _listening.append(self)
+
+    def start_send(self, data: bytes | Vector, peer: int, tag: int) -> MPI.Request:
+        """Start sending, unless this rank or the peer has left. The request is then complete from the start."""
+        with self._lock:
+            if time.monotonic() - self._looked_at > _LINGER_SECONDS / 2:  # a peer that left since then still listens
+                self._collect(_PROBES)
+            if self._own_exit_reason is not None or peer in self.exit_reasons:
+                return MPI.Request()
+            return self.comm.Isend([data, MPI.BYTE], peer, tag)
 
     def post(self, peers: Sequence[int], message: Message) -> None:
+        data = encode(message)
         for peer in peers:
+            detach(self.start_send(data, peer, CONTROL_TAG), data)
             if peer in self.exit_reasons:
                 self.undeliverable.add(peer)
-            else:
-                send_detached(self.comm, encode(message), peer, CONTROL_TAG)
 
     def receive(self, timeout: float, *, spin: bool = False) -> Message | None:
-        deadline = time.monotonic() + timeout
+        deadline, exits = time.monotonic() + timeout, len(self.exit_reasons)
         for _ in backoff():
-            source, data = try_receive(self.comm, CONTROL_TAG)
-            if data:
-                message: Message = decode(data)
-                if message[0] != _EXIT:
-                    return message
-                self.exit_reasons[source] = ExitReason(*message[2])
-                deadline = 0  # only what has arrived already can still matter
-            elif time.monotonic() >= deadline or self._own_exit_reason is not None:
+            with self._lock:
+                if not self._arrived:
+                    self._collect(1)
+                if self._arrived:
+                    return self._arrived.popleft()
+            if time.monotonic() >= deadline or self._own_exit_reason is not None or len(self.exit_reasons) > exits:
                 break
         return None
 
+    def _collect(self, probes: int) -> None:
+        """Take in control messages, until so many probes have found none. The caller holds the lock."""
+        while probes and self.comm != MPI.COMM_NULL:
+            source, data = try_receive(self.comm, CONTROL_TAG)
+            if not data:
+                probes -= 1
+                continue
+            kind, _, body = message = decode(data)
+            if kind == _EXIT:
+                self.exit_reasons[source] = ExitReason(*body)
+            elif kind != _NOT_LISTENING:
+                self._arrived.append(message)
+            elif body == self._identity:
+                self._not_listening.add(source)
+        self._looked_at = time.monotonic()
+
     def shut_down(self, reason: ExitReason) -> None:
-        self._own_exit_reason = reason
-        if not MPI.Is_finalized():
-            for peer in range(self.comm.size):
-                if peer != self.comm.rank:
-                    send_detached(self.comm, encode((_EXIT, self.comm.rank, reason)), peer, CONTROL_TAG)
+        with self._lock:
+            if self._own_exit_reason is None:
+                self._own_exit_reason = reason
+                if not MPI.Is_finalized():
+                    self._collect(_PROBES)
+                    self._tell([peer for peer in self._peers if peer not in self._not_listening], _EXIT, reason)
+
+    def _tell(self, peers: Sequence[int], kind: int, body: object) -> None:
+        for peer in peers:
+            send_detached(self.comm, encode((kind, self.comm.rank, body)), peer, CONTROL_TAG)
 
     def close(self) -> None:
-        """Free the MPI communicator, now or at a later `close`, once every rank has closed it normally.
+        self._is_closed = True
+        if not MPI.Is_finalized():
+            _drain([mailbox for mailbox in _listening.copy() if mailbox._is_closed])
 
-        MPI reuses the identifier of a freed communicator, so a late message could otherwise reach a new one.
+    def _discard_arrived(self) -> bool:
+        """Receive and drop what has arrived, and return whether that was the last.
+
+        The MPI communicator is then freed, if every rank closed it normally. MPI reuses a freed one's identifier, so
+        an operation that a failure left unfinished could otherwise reach a new one.
         """
-        with _lock:
-            candidates = [*_awaiting_free, self]
-            _awaiting_free.clear()
-        for mailbox in () if MPI.Is_finalized() else candidates:
-            if mailbox.comm == MPI.COMM_NULL:
-                continue
-            while mailbox.receive(0) is not None:
-                pass
-            exit_reasons = [*mailbox.exit_reasons.values(), mailbox._own_exit_reason]
-            if len(exit_reasons) < mailbox.comm.size:
-                with _lock:
-                    _awaiting_free.append(mailbox)
-            elif all(reason is not None and reason.kind == "closed" for reason in exit_reasons):
-                mailbox.comm.Free()
+        with self._lock:
+            if self.comm == MPI.COMM_NULL:
+                return True
+            self._collect(_PROBES)
+            self._arrived.clear()
+            discard_arrived(self.comm, DATA_TAG)
+            if len(self.exit_reasons) < len(self._peers):
+                return False
+            reasons = [*self.exit_reasons.values(), self._own_exit_reason]
+            if self._is_closed and all(reason is not None and reason.kind == "closed" for reason in reasons):
+                self.comm.Free()
+            return True
+
+    def _stop_listening(self) -> None:
+        with self._lock:
+            self._tell([peer for peer in self._peers if peer not in self.exit_reasons], _NOT_LISTENING, self._identity)
+
+
+def stop_listening(reason: ExitReason | None = None) -> None:
+    """Wait a moment for the peers' last messages to the mailboxes that have shut down, and then do without them.
+
+    With a `reason`, the open mailboxes are shut down first.
+    """
+    if reason is not None:
+        for mailbox in _listening.copy():
+            mailbox.shut_down(reason)
+    late = _drain([mailbox for mailbox in _listening.copy() if mailbox._own_exit_reason], _LINGER_SECONDS)
+    for mailbox in late:
+        mailbox._stop_listening()
+    _forget(_drain(late, _CROSSING_SECONDS))
+
+
+def _drain(mailboxes: list[MpiMailbox], timeout: float = 0) -> list[MpiMailbox]:
+    """Discard messages until no more can come or `timeout` has passed. Return the mailboxes that may get more."""
+    deadline = time.monotonic() + timeout
+    for _ in backoff():
+        finished = {mailbox for mailbox in mailboxes if mailbox._discard_arrived()}
+        _forget(finished)
+        mailboxes = [mailbox for mailbox in mailboxes if mailbox not in finished]
+        if not (has_unfinished() or mailboxes) or time.monotonic() >= deadline:
+            break
+    return mailboxes
+
+
+def _forget(mailboxes: Collection[MpiMailbox]) -> None:
+    with _lock:
+        _listening[:] = [mailbox for mailbox in _listening if mailbox not in mailboxes]

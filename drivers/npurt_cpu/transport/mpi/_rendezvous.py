@@ -13,12 +13,14 @@ from npurt.errors import CommError, CommTimeoutError, MismatchError
 from npurt_cpu.comm import USED_UP, JoinRequest, JoinTable, RootPayload, decode, encode, raise_if_refused, refusal
 from npurt_cpu.transport import NEEDS_MPI, RendezvousServer, backoff
 from npurt_cpu.transport.mpi._mailbox import MpiMailbox
-from npurt_cpu.transport.mpi._requests import send_detached, try_receive
+from npurt_cpu.transport.mpi._requests import discard_arrived, send_detached, try_receive
 
 _TIMEOUT_SLACK_SECONDS = 2.0
 """A rank waits this much longer than its timeout, so that the server's error, which names the late ranks, wins."""
 _used_tokens: set[bytes] = set()
 """The root infos that this process has joined. MPI cannot tell that a server has ended, so reuse is caught here."""
+_abandoned_tags: set[int] = set()
+"""The tags on which this process stopped receiving while a request or reply could still come."""
 
 
 def _tags(token: bytes) -> Iterator[int]:
@@ -44,6 +46,7 @@ class MpiRendezvousServer(RendezvousServer):
         reply, answered = None, 0
         for _ in backoff():
             if self._is_stopped or MPI.Is_finalized():
+                _abandoned_tags.add(request_tag)
                 return
             source, data = try_receive(MPI.COMM_WORLD, request_tag)
             request = JoinRequest.parse(data) if data else None
@@ -85,6 +88,7 @@ def join_over_mpi(root: RootPayload, request: JoinRequest) -> MpiMailbox:
         if data:
             break
         if time.monotonic() > deadline:
+            _abandoned_tags.add(reply_tag)
             raise CommTimeoutError(f"{who}: it timed out after {request.timeout:g} s. Perhaps {USED_UP}")
     _used_tokens.add(root.token)
     reply = decode(data)
@@ -92,7 +96,13 @@ def join_over_mpi(root: RootPayload, request: JoinRequest) -> MpiMailbox:
     everyone = world.Get_group()
     members = everyone.Incl(list(reply[1]))
     try:
-        return MpiMailbox(world.Create_group(members, group_tag))
+        return MpiMailbox(world.Create_group(members, group_tag), identity=group_tag)
     finally:
         members.Free()
         everyone.Free()
+
+
+def discard_late_joins() -> None:
+    """Receive and drop what has arrived for joins that were given up."""
+    for tag in list(_abandoned_tags):
+        discard_arrived(MPI.COMM_WORLD, tag)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 
 from mpi4py import MPI
@@ -16,15 +15,15 @@ def detach(request: MPI.Request, buffers: object) -> None:
     """Stop waiting for a request, and keep its buffers alive until it completes."""
     with _lock:
         _in_flight.append((request, buffers))
-    _reap()
+    has_unfinished()
 
 
-@atexit.register  # MPI_Finalize complains about requests that were never tested
-def _reap() -> None:
-    """Forget the detached requests that have completed."""
+def has_unfinished() -> bool:
+    """Forget the detached requests that have completed, and return whether any are left."""
     with _lock:
         if not MPI.Is_finalized():
             _in_flight[:] = [entry for entry in _in_flight if not entry[0].Test()]
+        return bool(_in_flight)
 
 
 def send_detached(comm: MPI.Comm, data: bytes, peer: int, tag: int) -> None:
@@ -41,3 +40,11 @@ def try_receive(comm: MPI.Comm, tag: int) -> tuple[int, bytes]:
     data = bytearray(status.Get_count(MPI.BYTE))
     message.Recv([data, MPI.BYTE])
     return status.Get_source(), bytes(data)
+
+
+def discard_arrived(comm: MPI.Comm, tag: int) -> None:
+    """Match the messages that have arrived, without waiting for the rest of a long one."""
+    status = MPI.Status()
+    while (message := comm.Improbe(MPI.ANY_SOURCE, tag, status)) is not None:
+        data = bytearray(status.Get_count(MPI.BYTE))
+        detach(message.Irecv([data, MPI.BYTE]), data)
