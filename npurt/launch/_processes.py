@@ -20,6 +20,7 @@ from npurt.comm import Communicator, RootInfo
 from npurt.config import job_environment
 from npurt.engine import end_runtime, print_lost_errors
 from npurt.errors import CommError, PeerError
+from npurt.launch._breakpoint import explain_breakpoints
 from npurt.launch._exit_status import describe_exit
 from npurt.launch._pickling import DeferredPickles, pack_error, pickle_by_value, unpack
 from npurt.launch._workers import Outcome
@@ -134,6 +135,7 @@ def _run_rank(
     """
     threading.Thread(target=_die_with_parent, name="npurt parent watcher", daemon=True).start()
     os.environ.update(environment)
+    explain_breakpoints(os.environ)
     with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:

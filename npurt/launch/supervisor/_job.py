@@ -17,6 +17,7 @@ from functools import partial
 from npurt.bootstrap import GRACE_SECONDS, LAUNCHER_VARIABLE
 from npurt.bootstrap.store import LauncherStoreServer
 from npurt.driver import format_ranks
+from npurt.launch._breakpoint import explain_breakpoints
 from npurt.launch._exit_status import describe_exit
 
 _WRAPPER = os.path.join(os.path.dirname(__file__), "_rank_wrapper.py")
@@ -59,9 +60,12 @@ class Job:
                 **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
                 LAUNCHER_VARIABLE: f"{os.getpid()}:{fds[0]}",
             }
+            environment = environment | variables
+            if number:  # only rank 0 gets the standard input
+                explain_breakpoints(environment)
             process = subprocess.Popen(
                 [sys.executable, _WRAPPER, str(fds[1]), *command],
-                env=environment | variables,
+                env=environment,
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL if number else None,
             )
