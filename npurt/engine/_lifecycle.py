@@ -21,6 +21,7 @@ _FORKED = (
 _lock = threading.Lock()
 _current: Runtime | None = None
 _hooked_pid = 0
+_is_hooked_early = False
 lost_at_exit: list[NpurtError] = []
 """The errors that nobody had waited for at exit. `npurt run` fails the job if there are any."""
 after_crash: set[Callable[[], None]] = set()
@@ -47,11 +48,17 @@ def replace_runtime(runtime: Runtime | None) -> Runtime | None:
 
 
 def _hook_exit() -> None:
-    """Arrange for `_at_exit` to run, once in each process that starts a driver."""
-    global _hooked_pid
+    """Arrange for `_at_exit` to run where the hook registered at import is skipped, or comes too late.
+
+    It is called when a driver starts. `_at_exit` does nothing the second time.
+    """
+    global _hooked_pid, _is_hooked_early
+    if not _is_hooked_early and _current is not None and _current.settings.driver != "cpu":
+        # Another library, such as torch_npu, may have started the vendor's runtime, and will end it in its own hook.
+        _is_hooked_early = True
+        atexit.register(_at_exit)
     if _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
-        atexit.register(_at_exit)
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing is not None and multiprocessing.parent_process() is not None:
             from multiprocessing.util import Finalize
@@ -81,6 +88,9 @@ def _at_exit() -> None:
     print_lost_errors(lost)
     while cause is not None and after_crash:
         after_crash.pop()()
+
+
+atexit.register(_at_exit)  # hooks run in reverse, so those that the program registers from now on can use npurt
 
 
 def print_lost_errors(lost: list[NpurtError]) -> None:

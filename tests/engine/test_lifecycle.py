@@ -13,6 +13,23 @@ def test_exit_finishes_queued_work(script):
     assert run_cleanly(PYTHON, "-X", "dev", program) == "ran\n"
 
 
+def test_an_exit_hook_registered_before_the_first_use_can_use_npurt(script):
+    program = script("""
+        import atexit
+        atexit.register(lambda: print(npurt.ops.add(x, 1).numpy()))
+        x = npurt.Device(0).full(1, 2)
+    """)
+    assert run_cleanly(PYTHON, "-X", "dev", program) == "[3.]\n"
+
+
+def test_work_that_an_exit_hook_is_the_first_to_queue_is_finished(script):
+    program = script("""
+        import atexit
+        atexit.register(lambda: npurt.kernel(lambda: 1 / 0)(stream=npurt.Device(0).default_stream))
+    """)
+    assert_names(run(PYTHON, program).stderr, "nobody waited", "ZeroDivisionError")
+
+
 def test_an_uncaught_exception_waits_for_nothing(script):
     program = script("""
         npurt.kernel(threading.Event().wait)(stream=npurt.Device(0).default_stream)
