@@ -48,6 +48,12 @@ def test_the_list_of_visible_devices_ends_at_a_malformed_entry():
         assert npurt.device_count() == 1
 
 
+@pytest.mark.parametrize(("text", "count"), [(" 1,2", 0), ("1,2 ", 1)])
+def test_a_space_around_the_visible_devices_counts_as_on_ascend_and_is_named(text, count):
+    with fresh_runtime(ASCEND_RT_VISIBLE_DEVICES=text), pytest.warns(npurt.ConfigWarning, match="without spaces"):
+        assert npurt.device_count() == count
+
+
 def test_a_misspelt_variable_warns(monkeypatch):
     monkeypatch.setenv("NPURT_TIMOUT", "3")
     monkeypatch.setenv("NPURT_TOY_COLOUR", "red")
