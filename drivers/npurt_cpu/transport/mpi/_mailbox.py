@@ -55,7 +55,7 @@ class MpiMailbox(Mailbox):
         """Start sending, unless this rank or the peer has left. The request is then complete from the start."""
         with self._lock:
             if time.monotonic() - self._looked_at > _LINGER_SECONDS / 2:  # a peer that left since then still listens
-                self._collect(_PROBES)
+                self._collect()
             if self._own_exit_reason is not None or peer in self.exit_reasons:
                 return MPI.Request()
             return self.comm.Isend([data, MPI.BYTE], peer, tag)
@@ -71,36 +71,41 @@ class MpiMailbox(Mailbox):
         deadline, exits = time.monotonic() + timeout, len(self.exit_reasons)
         for _ in backoff():
             with self._lock:
-                if not self._arrived:
-                    self._collect(1)
+                while not self._arrived and self._take_one():
+                    pass
                 if self._arrived:
                     return self._arrived.popleft()
             if time.monotonic() >= deadline or self._own_exit_reason is not None or len(self.exit_reasons) > exits:
                 break
         return None
 
-    def _collect(self, probes: int) -> None:
-        """Take in control messages, until so many probes have found none. The caller holds the lock."""
-        while probes and self.comm != MPI.COMM_NULL:
-            source, data = try_receive(self.comm, CONTROL_TAG)
-            if not data:
-                probes -= 1
-                continue
-            kind, _, body = message = decode(data)
-            if kind == _EXIT:
-                self.exit_reasons[source] = ExitReason(*body)
-            elif kind != _NOT_LISTENING:
-                self._arrived.append(message)
-            elif body == self._identity:
-                self._not_listening.add(source)
-        self._looked_at = time.monotonic()
+    def _collect(self) -> None:
+        """Take in all the control messages that have arrived. The caller holds the lock."""
+        for _ in range(_PROBES):
+            while self._take_one():
+                pass
+
+    def _take_one(self) -> bool:
+        """Probe once for a control message, and return whether there was one. The caller holds the lock."""
+        source, data = try_receive(self.comm, CONTROL_TAG) if self.comm else (-1, b"")
+        if not data:
+            self._looked_at = time.monotonic()
+            return False
+        kind, _, body = message = decode(data)
+        if kind == _EXIT:
+            self.exit_reasons[source] = ExitReason(*body)
+        elif kind != _NOT_LISTENING:
+            self._arrived.append(message)
+        elif body == self._identity:
+            self._not_listening.add(source)
+        return True
 
     def shut_down(self, reason: ExitReason) -> None:
         with self._lock:
             if self._own_exit_reason is None:
                 self._own_exit_reason = reason
                 if not MPI.Is_finalized():
-                    self._collect(_PROBES)
+                    self._collect()
                     self._tell([peer for peer in self._peers if peer not in self._not_listening], _EXIT, reason)
 
     def _tell(self, peers: Sequence[int], kind: int, body: object) -> None:
@@ -121,7 +126,7 @@ class MpiMailbox(Mailbox):
         with self._lock:
             if self.comm == MPI.COMM_NULL:
                 return True
-            self._collect(_PROBES)
+            self._collect()
             self._arrived.clear()
             discard_arrived(self.comm, DATA_TAG)
             if len(self.exit_reasons) < len(self._peers):
