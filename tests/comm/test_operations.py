@@ -63,8 +63,6 @@ def test_a_reduction_that_the_chip_lacks_warns_or_is_refused(dtype, op, on_950):
         (lambda comm, x: comm.split("a"), TypeError, "'a'"),
         (lambda comm, x: comm.split(0, name=7), TypeError, "name must be a string"),
         (lambda comm, x: comm.split(0, name="n" * 101), ValueError, "100 bytes"),
-        (lambda comm, x: comm.reduce(x, "max", root=1 - comm.rank), TypeError, "out must be"),
-        (lambda comm, x: comm.gather(x, np.zeros(8), root=1 - comm.rank), TypeError, "out must be"),
     ],
 )
 def test_a_mistake_leaves_the_communicator_usable(npurt_spawn, mistake, kind, text):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import BinaryIO, ClassVar, NamedTuple
 
-from npurt.driver import Membership
+from npurt.driver import Membership, mark_driver_thread
 from npurt_cpu.comm import CpuComm, DeadlockDetector, JoinRequest, Mailbox, RootPayload
 
 
@@ -19,7 +19,7 @@ class RendezvousServer(ABC):
 
     def __init__(self, root: RootPayload) -> None:
         self.root = root
-        self._thread = threading.Thread(target=self._serve, name="npurt root info", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="npurt root info", daemon=True)
         self._thread.start()
 
     @property
@@ -30,6 +30,10 @@ class RendezvousServer(ABC):
         """Stop serving, and wait for the thread. If all ranks have joined, they are answered first."""
         self._interrupt()
         self._thread.join()
+
+    def _run(self) -> None:
+        mark_driver_thread()
+        self._serve()
 
     @abstractmethod
     def _serve(self) -> None:

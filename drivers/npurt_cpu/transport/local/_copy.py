@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from typing import Any
 
 import numpy as np
 
+from npurt.driver import mark_driver_thread
 from npurt_cpu import _system
 from npurt_cpu.comm import Vector
 
@@ -31,10 +33,15 @@ def copy(target: Vector, source: Vector, *, two_threads: bool) -> None:
     """Copy bytes, on request with half of them in a second thread."""
     if two_threads:
         half = target.size // 128 * 64  # on a cache line
-        helper = threading.Thread(target=np.copyto, args=(target[half:], source[half:]), daemon=True)
+        helper = threading.Thread(target=_copy_on_helper, args=(target[half:], source[half:]), daemon=True)
         with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
             helper.start()
             target[:half] = source[:half]
             helper.join()
             return
+    target[:] = source
+
+
+def _copy_on_helper(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any]) -> None:
+    mark_driver_thread()
     target[:] = source
