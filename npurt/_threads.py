@@ -31,8 +31,9 @@ _SETTLING_SECONDS = 1.0
 
 
 class _ThisThread(threading.local):
-    refusal: str | None = None
-    """Why the current thread may not call npurt right now, or `None` if it may."""
+    def __init__(self) -> None:
+        self.refusal: str | None = None
+        """Why the current thread may not call npurt right now, or `None` if it may."""
 
 
 this_thread = _ThisThread()
@@ -43,12 +44,13 @@ def critical(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        outer = this_thread.refusal
+        state = this_thread.__dict__  # one look-up of the thread in place of three
+        outer = state["refusal"]
         try:
-            this_thread.refusal = _INTERRUPTED_NPURT
-            return function(*args, **kwargs)
+            state["refusal"] = _INTERRUPTED_NPURT
+            return function(*args, **kwargs) if kwargs else function(*args)  # type: ignore[call-arg]
         finally:
-            this_thread.refusal = outer
+            state["refusal"] = outer
 
     return run
 

@@ -33,8 +33,6 @@ Release = Callable[["Allocation", Mapping[Any, int]], None]
 It never waits. After Ctrl-C it may be called again, or for an allocation that got no memory.
 """
 
-_MANY_STREAMS = 16
-
 
 class Owner:
     """What keeps an allocation alive. An array shares one with its views and with its NumPy and DLPack exports."""
@@ -110,17 +108,11 @@ class Allocation:
             "in that cycle can no longer use it"
         )
 
-    def note_use(self, stream: StreamState, position: int) -> None:
-        """Delay reuse until `stream` has passed `position`, or raise `ClosedError` if the memory was freed."""
-        uses = self.uses
-        if stream not in uses and len(uses) >= _MANY_STREAMS:
-            for other in list(uses):
-                if other.is_closed and other.completed >= other.position:
-                    uses.pop(other, None)
-        # `collect` clears `is_live` and then reads `uses`, so either this is refused or its use is seen there.
-        uses[stream] = position
-        if not self.is_live:
-            self.check_live()
+    def forget_closed_streams(self) -> None:
+        """Drop from `uses` the streams that are closed and done. An array may outlive any number of them."""
+        for stream in list(self.uses):
+            if stream.is_closed and stream.completed >= stream.position:
+                self.uses.pop(stream, None)
 
     def free(self) -> None:
         """Refuse new work, and give the memory back as soon as no NumPy or DLPack view can reach it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import itertools
 import os
 import sys
 import traceback
@@ -33,6 +34,7 @@ class _Origin(enum.Enum):
 
 
 _USER, _NPURT, _CONTEXTLIB, _RUNNER = _Origin
+_SKIPPED = (_NPURT, _CONTEXTLIB)
 
 
 class _Origins(dict[str, _Origin]):
@@ -51,8 +53,25 @@ class _Origins(dict[str, _Origin]):
 
 
 _origins = _Origins()
-_stacks: dict[tuple[object, ...], tuple[CallStack, list[CodeType]]] = {}
-"""Each entry keeps its code objects alive, since its key holds their `id`."""
+
+
+class _Node:
+    """A call stack in a tree of them, whose children are the same stack with one more caller."""
+
+    __slots__ = ("children", "code", "depth", "is_complete", "stack")
+
+    def __init__(self, stack: CallStack, code: CodeType, depth: int, *, is_complete: bool) -> None:
+        self.stack = stack
+        self.code = code
+        """It is kept alive because its `id` is in the node's key."""
+        self.depth = depth
+        self.is_complete = is_complete
+        """Whether further callers are left out."""
+        self.children: dict[tuple[int, int], _Node] = {}
+
+
+_roots: dict[tuple[int, int, str], _Node] = {}
+_new_nodes = itertools.count(1)
 
 
 def call_site() -> Site:
@@ -62,35 +81,29 @@ def call_site() -> Site:
     So a stack is identified by its frames' code and instruction offsets, and is built only the first time.
     """
     frame = sys._getframe(1)
-    while frame.f_back is not None and (
-        (origin := _origins[frame.f_code.co_filename]) is _NPURT or origin is _CONTEXTLIB
-    ):
+    while _origins[(code := frame.f_code).co_filename] in _SKIPPED and frame.f_back is not None:
         frame = frame.f_back
-    key: tuple[object, ...] = (annotation.get(), id(frame.f_code), frame.f_lasti)
-    caller, depth = frame.f_back, 1
-    while caller is not None and depth < _MAX_FRAMES:
-        key += (id(caller.f_code), caller.f_lasti)
-        caller, depth = caller.f_back, depth + 1
-    entry = _stacks.get(key)
-    if entry is None:
-        if len(_stacks) >= _MAX_CACHED_STACKS:
-            _stacks.clear()
-        entry = _stacks[key] = _build_stack(frame, depth)
-    return entry[0]
+    key = (id(code), frame.f_lasti, annotation.get())
+    node = _roots.get(key) or _roots.setdefault(key, _new_node(CallStack(_site_of(frame), (), key[2]), code, 1))
+    caller = frame.f_back
+    while caller is not None and not node.is_complete:
+        node = node.children.get((id(caller.f_code), caller.f_lasti)) or _add_caller(node, caller)
+        caller = caller.f_back
+    return node.stack
 
 
-def _build_stack(innermost: FrameType, depth: int) -> tuple[CallStack, list[CodeType]]:
-    frames = [innermost]
-    while len(frames) < depth and frames[-1].f_back is not None:
-        frames.append(frames[-1].f_back)
-    callers = []
-    for frame in frames[1:]:
-        origin = _origins[frame.f_code.co_filename]
-        if origin is _USER:
-            callers.append(_site_of(frame))
-        elif origin is not _CONTEXTLIB:
-            break
-    return CallStack(_site_of(innermost), callers, annotation.get()), [frame.f_code for frame in frames]
+def _add_caller(node: _Node, frame: FrameType) -> _Node:
+    stack, origin = node.stack, _origins[frame.f_code.co_filename]
+    if origin is _USER:
+        stack = CallStack(stack, (*stack.callers, _site_of(frame)), stack.annotation)
+    depth = node.depth + 1 if origin in (_USER, _CONTEXTLIB) else _MAX_FRAMES
+    return node.children.setdefault((id(frame.f_code), frame.f_lasti), _new_node(stack, frame.f_code, depth))
+
+
+def _new_node(stack: CallStack, code: CodeType, depth: int) -> _Node:
+    if not next(_new_nodes) % _MAX_CACHED_STACKS:
+        _roots.clear()
+    return _Node(stack, code, depth, is_complete=depth >= _MAX_FRAMES)
 
 
 def _site_of(frame: FrameType) -> Site:
@@ -102,7 +115,7 @@ def raising_site(error: BaseException) -> Site | None:
     sites = [
         (frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if _origins[frame.f_code.co_filename] not in (_NPURT, _CONTEXTLIB)
+        if _origins[frame.f_code.co_filename] not in _SKIPPED
         and not (frame.f_globals.get("__package__") or "").startswith("npurt_")
     ]
     return sites[-1] if sites else None

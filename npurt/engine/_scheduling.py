@@ -19,6 +19,7 @@ from npurt.engine._stream_state import StreamState
 from npurt.errors import NpurtError
 
 _NO_OBSERVERS = Observers(())
+_MANY_STREAMS = 16
 
 
 class CallOrder:
@@ -48,8 +49,11 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
         position, clock = stream.position + 1, stream.clock
         for recorded in waits:
             clock = stream.clock_after(recorded.timestamp, clock)
-        operation.label = label = _label(operation, position)
-        operation.clock, operation.later_failures = clock, runtime.failures.end
+        if operation.comm_info is None:
+            label = Label(operation.name, operation.site, position)
+        else:
+            label = CommLabel(operation.name, operation.site, position, operation.comm_info.operands)
+        operation.label, operation.clock, operation.later_failures = label, clock, runtime.failures.end
         if runtime.guards:
             _apply_guards(operation)
         for hook in observers.check:
@@ -57,7 +61,13 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
         is_launching = has_launched = False
         try:
             for span in (*operation.reads, *operation.writes, *operation.retains):
-                span.allocation.note_use(stream, position)
+                allocation = span.allocation
+                if stream not in allocation.uses and len(allocation.uses) >= _MANY_STREAMS:
+                    allocation.forget_closed_streams()
+                # `collect` clears `is_live` and then reads `uses`, so either this is refused or its use is seen there.
+                allocation.uses[stream] = position
+                if not allocation.is_live:
+                    allocation.check_live()
             for recorded in waits:
                 stream.handle.wait(recorded.event, label)
             for hook in observers.launching:
@@ -89,12 +99,6 @@ def _waits_of(operation: Operation, order: CallOrder | None) -> list[RecordedEve
     """Return the events of other streams that an operation must wait for."""
     events = (operation.after, None if order is None else order.last)
     return [event for event in events if event is not None and event.timestamp.stream is not operation.stream]
-
-
-def _label(operation: Operation, position: int) -> Label:
-    if operation.comm_info is None:
-        return Label(operation.name, operation.site, position)
-    return CommLabel(operation.name, operation.site, position, operation.comm_info.operands)
 
 
 def _apply_guards(operation: Operation) -> None:

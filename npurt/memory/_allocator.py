@@ -10,15 +10,13 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from npurt._threads import uninterruptible
 from npurt.driver import Site
 from npurt.memory._blocks import StreamProgress
 
-_A = TypeVar("_A", bound="Allocator")
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 Steps = Iterator[set[StreamProgress]]
 """Work that calls the driver. It yields whenever it needs some streams to finish before it goes on."""
@@ -35,20 +33,24 @@ class Lease(Protocol):
     """Whether the block is still wanted. It is cleared before `free` is called."""
 
 
-def exclusive(method: Callable[Concatenate[_A, _P], _T]) -> Callable[Concatenate[_A, _P], _T]:
-    """Run an allocator's method under its lock, once any unfinished change is repaired. The caller is `critical`."""
+def exclusive(method: _F) -> _F:
+    """Run an allocator's method under its lock, once any unfinished change is repaired.
+
+    The caller must be `critical`, and pass the arguments by position.
+    """
 
     @functools.wraps(method)
-    def run(self: _A, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def run(*args: Any) -> Any:
+        self: Allocator = args[0]
         with self._lock:
             if self._is_changing:
                 self._repair()
             self._is_changing = True
-            result = method(self, *args, **kwargs)
+            result = method(*args)
             self._is_changing = False
             return result
 
-    return run
+    return cast("_F", run)
 
 
 class Allocator(ABC):
