@@ -108,11 +108,20 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
         raise ValueError("numpy: out is read-only; pass a writable array")
     _check_alike("numpy", out, source)
     result: np.ndarray[Any, Any] = out
-    writes = pinned_spans_behind(result)
-    operation = run_on_host(
-        "numpy", stream_state, (source,), writes, lambda view: HostCall(np.copyto, (result, view(source, False)))
-    )
+    writes, services = pinned_spans_behind(result), stream_state.runtime.services
+    if services.has_host_access or not source.nbytes:
+        operation = run_on_host(
+            "numpy", stream_state, (source,), writes, lambda view: HostCall(np.copyto, (result, view(source, False)))
+        )
+        wait_for_result("numpy", operation)
+        return result
+    # The caller makes the last copy itself, since a host function would cost the stream a thread of its own.
+    staging = allocate_pinned(stream_state.runtime, services.staging_allocator, source.shape, source.dtype)
+    command = Copy(staging.address, source.address, source.nbytes, CopyKind.DEVICE_TO_HOST)
+    operation = Operation("numpy", call_site(), stream_state, (source,), writes, (command,), retains=(staging,))
+    enqueue(operation)
     wait_for_result("numpy", operation)
+    np.copyto(result, staging.borrow(writable=False))
     return result
 
 
