@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -73,11 +74,16 @@ def uninterruptible(function: Callable[_P, _T]) -> Callable[_P, _T]:
         unclaimed, done = threading.Lock(), threading.Lock()
 
         def run_there() -> None:
-            if unclaimed.acquire(blocking=False):
+            was_collecting = gc.isenabled()
+            gc.disable()  # a finalizer that ran here could wait for a lock of the user's that the caller holds
+            if is_claimed := unclaimed.acquire(blocking=False):
                 try:
                     results.append(run_here(*args, **kwargs))
                 except BaseException as error:
                     errors.append(error)
+            if was_collecting:
+                gc.enable()
+            if is_claimed:
                 done.release()
 
         done.acquire()

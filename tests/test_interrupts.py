@@ -245,3 +245,27 @@ def test_a_finalizer_in_a_cycle_never_reads_another_arrays_values(device):
     Logger(device.full(4, 7))
     gc.collect()
     assert seen in ([100], [7, 7, 7, 7, 100])
+
+
+def test_a_finalizer_may_take_a_reentrant_lock_under_which_the_program_calls_npurt(script):
+    program = script("""
+        import gc
+        device, lock = npurt.Device(0), threading.RLock()
+
+        class Lease:
+            def __init__(self):
+                self.cycle = self
+
+            def __del__(self):
+                with lock:
+                    pass
+
+        for threshold in range(1, 100):
+            gc.set_threshold(threshold)
+            with lock:
+                Lease(), Lease()
+                device.empty(1 << 20)
+                device.empty_cache()
+        print(gc.isenabled())
+    """)
+    assert run_cleanly(PYTHON, program) == "True\n"
