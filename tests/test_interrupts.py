@@ -269,3 +269,13 @@ def test_a_finalizer_may_take_a_reentrant_lock_under_which_the_program_calls_npu
         print(gc.isenabled())
     """)
     assert run_cleanly(PYTHON, program) == "True\n"
+
+
+def test_an_interrupted_create_stream_leaves_no_stream_open():
+    def trial(interrupted):
+        device = npurt.Device(0)
+        interrupted(device.create_stream)
+        gc.collect()
+        assert not any(stream.is_open for stream in device._state.streams())
+
+    at_every_point(trial)

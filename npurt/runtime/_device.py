@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from npurt._outputs import OutputKind, check_output
+from npurt._threads import uninterruptible
 from npurt.engine import DeviceState, call_site, current_runtime, mark_synchronized, wait_until
 from npurt.memory import DeviceAllocator, summarize_memory
 from npurt.runtime._arguments import (
@@ -130,7 +131,7 @@ class Device:
             ...     stream.name
             'upload'
         """
-        return new_stream(self._enter().create_stream(as_name(name)))
+        return _create_stream(self._enter(), as_name(name))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until the work queued so far on every stream of this device is done, including communicators' streams.
@@ -383,6 +384,12 @@ class Device:
 
     def _allocator(self) -> DeviceAllocator:
         return self._enter().runtime.services.device_allocator(self.index)
+
+
+@uninterruptible
+def _create_stream(device: DeviceState, name: str | None) -> Stream:
+    """Make a stream together with its public object, which closes it if Ctrl-C loses the result."""
+    return new_stream(device.create_stream(name))
 
 
 def _initialize(span: ArraySpan, values: np.ndarray[Any, Any]) -> None:
