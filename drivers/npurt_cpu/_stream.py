@@ -10,6 +10,7 @@ finished task, and an event is a stream together with a ticket.
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -52,7 +53,7 @@ class Fault:
         self.label = label
         self.kind = type(error)
         self.text = _text_of(error)
-        self.poisons_until = float("inf")
+        self.poisons_until = math.inf
 
     def clear(self) -> None:
         """Let the tasks that are queued from now on run. The failure is being raised to the program."""
@@ -130,7 +131,9 @@ class CpuStream(DriverStream):
         self._waiters: list[tuple[int, threading.Lock]] = []
         """For each blocked thread, the ticket that it needs and a held lock whose release wakes it."""
         self._faults: list[tuple[int, Fault]] = []
-        """Every fault that has reached this stream, with the ticket at which it did. Waiting streams inherit them."""
+        """The faults that have reached this stream, with the ticket at which each did. Waiting streams inherit them."""
+        self._followers: set[int] = set()
+        """For each unfinished wait for one of this stream's events, a ticket from just before it was queued."""
         self._poisoning: list[Fault] = []
         """The faults that may still poison tasks of this stream."""
         self._is_closed = False
@@ -177,7 +180,9 @@ class CpuStream(DriverStream):
             for ticket, inherited in source._faults:
                 if ticket <= event.ticket and self.done < inherited.poisons_until:
                     self._poison(self.done + 1, inherited)
+            source._followers.discard(follower)
 
+        event.stream._followers.add(follower := next(_tickets))
         self.submit(follow, label, follow)  # the wait is never skipped, because memory reuse relies on it
 
     def query(self) -> bool:
@@ -255,5 +260,9 @@ class CpuStream(DriverStream):
 
     def _poison(self, ticket: int, fault: Fault) -> None:
         if fault not in self._poisoning:
+            # A fault matters only to waits that were queued before it was cleared and have yet to finish.
+            now = next(_tickets)
+            oldest = min(tuple(self._followers), default=now)
+            self._faults = [entry for entry in self._faults if oldest < entry[1].poisons_until]
             self._poisoning.append(fault)
             self._faults.append((ticket, fault))

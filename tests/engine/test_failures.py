@@ -84,3 +84,12 @@ def test_a_work_keeps_its_outcome_through_hundreds_of_later_failures(device, str
         for work in (before, after):
             work.synchronize()
             assert work.query()
+
+
+def test_failures_that_were_raised_are_forgotten(stream, other):
+    for _ in range(100):
+        npurt.kernel(lambda: 1 / 0)(stream=stream)
+        other.wait(stream)
+        with pytest.raises(npurt.KernelError):
+            other.synchronize()
+    assert len(stream._state.handle._faults) + len(other._state.handle._faults) <= 4
