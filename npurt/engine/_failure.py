@@ -6,15 +6,16 @@ import copy
 import threading
 import traceback
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from npurt._threads import critical
 from npurt.driver import Label, format_callers, format_site
 from npurt.engine._call_site import raising_site
+from npurt.engine._clock import Clock, Timestamp
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
 
 if TYPE_CHECKING:
-    from npurt.engine._clock import Timestamp
     from npurt.engine._stream_state import StreamState
 
 
@@ -25,7 +26,7 @@ class Failure:
         self.label = label
         self.stream = stream
         self.cause = cause
-        self.is_logged = False
+        self.entry: RaisedFailure | None = None
 
     def to_error(self) -> NpurtError:
         """Return what the user sees: the cause together with the line that queued the work."""
@@ -45,25 +46,68 @@ class Failure:
         return error
 
 
+class RaisedFailure(NamedTuple):
+    """An entry of the `FailureLog`."""
+
+    stream: StreamState
+    position: int
+    error: NpurtError
+    threads: dict[int, None]
+    """Those on which it has been raised."""
+
+    def precedes(self, timestamp: Timestamp) -> bool:
+        own = timestamp.position if self.stream is timestamp.stream else timestamp.clock.get(self.stream, 0)
+        return self.position <= own
+
+
 class FailureCursor:
     """A place in the list of raised failures. Whoever holds it can see every failure that was raised afterwards."""
 
     __slots__ = ("next",)
 
     def __init__(self) -> None:
-        self.next: tuple[StreamState, int, NpurtError, FailureCursor] | None = None
-        """The next failure's stream, position and error, and the cursor after it."""
+        self.next: tuple[RaisedFailure, FailureCursor] | None = None
+
+    def __iter__(self) -> Iterator[RaisedFailure]:
+        cursor = self
+        while cursor.next is not None:
+            failure, cursor = cursor.next
+            yield failure
 
     def raise_if_skipped(self, timestamp: Timestamp) -> None:
         """Raise for an operation that failed or was skipped, even if another wait has raised the cause already.
 
         The cursor must have been taken before the operation was queued, and the operation must have been waited for.
         """
-        cursor = self
-        while cursor.next is not None:
-            stream, position, error, cursor = cursor.next
-            if position <= (timestamp.position if stream is timestamp.stream else timestamp.clock.get(stream, 0)):
-                raise copy.copy(error)
+        for failure in self if self.next else ():
+            if failure.precedes(timestamp):
+                raise copy.copy(failure.error)
+
+
+class OwnWork(threading.local):
+    """What the current thread has queued on one stream, so that it learns of a failure that another thread took."""
+
+    def __init__(self) -> None:
+        self.latest: dict[FailureCursor, tuple[int, Clock]] = {}
+        """The position and clock of its last operation between each two raised failures."""
+
+    def raise_if_skipped(self, stream: StreamState, reached: Clock) -> None:
+        """Raise a failure that stopped some of this work within `reached`, unless this thread has had it."""
+        thread = threading.get_ident()
+        for cursor, (position, clock) in list(self.latest.items()):
+            is_reached = position <= reached[stream]
+            for failure in cursor:
+                is_relevant = is_reached or failure.position <= reached.get(failure.stream, 0)
+                if (
+                    is_relevant
+                    and thread not in failure.threads
+                    and failure.precedes(Timestamp(stream, position, clock))
+                ):
+                    error = copy.copy(failure.error)
+                    failure.threads[thread] = None
+                    raise error
+            if is_reached:
+                del self.latest[cursor]
 
 
 class FailureLog:
@@ -76,29 +120,33 @@ class FailureLog:
 
     def __init__(self) -> None:
         self.end = FailureCursor()
+        self.is_empty = True
         self._lock = threading.RLock()
         self._reported: weakref.WeakSet[CommError] = weakref.WeakSet()
 
     def raise_once(self, failure: Failure) -> None:
         """Raise the failure's error and let later work run again, unless another thread was first."""
-        error, unraised = failure.to_error(), failure.stream.failures
-        self._log(failure)
-        if failure in unraised:  # neither Ctrl-C nor another thread can come between these three lines
+        error, unraised, thread = failure.to_error(), failure.stream.failures, threading.get_ident()
+        entry = self._log(failure)
+        if failure in unraised:  # neither Ctrl-C nor another thread can come between these lines
             del unraised[failure]
+            entry.threads[thread] = None
             raise error
 
     @critical
-    def _log(self, failure: Failure) -> None:
+    def _log(self, failure: Failure) -> RaisedFailure:
         with self._lock:
-            if failure.is_logged:
-                return
-            logged, end = failure.to_error(), FailureCursor()
-            logged.__cause__ = None  # the cause's traceback would keep the failed work's memory
-            self.note_reported(failure.cause)
-            # The order matters to a thread that queues work meanwhile: with the new cursor, its work is sure to run.
-            failure.stream.runtime.driver.resume(failure.label)
-            self.end.next, self.end = (failure.stream, failure.label.position, logged, end), end
-            failure.is_logged = True
+            if failure.entry is None:
+                entry, end = (
+                    RaisedFailure(failure.stream, failure.label.position, failure.to_error(), {}),
+                    FailureCursor(),
+                )
+                entry.error.__cause__ = None  # the cause's traceback would keep the failed work's memory
+                self.note_reported(failure.cause)
+                # A thread that queues work meanwhile and gets the new cursor must be sure that its work runs.
+                failure.stream.runtime.driver.resume(failure.label)
+                self.end.next, self.end, failure.entry, self.is_empty = (entry, end), end, entry, False
+            return failure.entry
 
     def note_reported(self, cause: BaseException) -> None:
         """Note that the program knows of an error. One that ends a communicator can fail many operations."""

@@ -72,6 +72,7 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
                 stream.handle.wait(recorded.event, label)
             for hook in observers.launching:
                 hook(operation)
+            stream.own_work.latest[operation.later_failures] = position, clock
             is_launching = True
             for command in operation.commands:
                 launch(command, stream.handle, label)

@@ -12,7 +12,7 @@ from npurt._threads import critical
 from npurt.driver import Driver, DriverEvent, Label, Site
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import Clock, RecordedEvent, Succession, Timestamp, precedes
-from npurt.engine._failure import Failure
+from npurt.engine._failure import Failure, OwnWork
 from npurt.engine._resource import Resource
 from npurt.engine._waits import Waitable
 from npurt.errors import ClosedError
@@ -46,6 +46,7 @@ class StreamState(Resource):
         """The closed streams that it has dropped from its clock and that the host has yet to wait for, in order."""
         self.failures: dict[Failure, None] = {}
         """Those that no wait has raised yet, in order."""
+        self.own_work = OwnWork()
         self.is_hidden = False
         """Whether the user reaches it only through `Work` objects."""
         self._fences: deque[tuple[int, DriverEvent]] = deque()

@@ -66,6 +66,8 @@ def mark_synchronized(*timestamps: Timestamp) -> None:
             for failure in list(stream.failures) if stream.failures else ():
                 if failure.label.position <= position:
                     stream.runtime.failures.raise_once(failure)
+        for stream in () if timestamps[0].stream.runtime.failures.is_empty else reached:
+            stream.own_work.raise_if_skipped(stream, reached)
 
 
 @critical

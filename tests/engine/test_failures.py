@@ -1,9 +1,11 @@
 """Failures in queued work: none is lost, and each is raised once."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import npurt
-from support import assert_names, here
+from support import assert_names, error_of, here
 
 
 @pytest.mark.parametrize(
@@ -93,3 +95,19 @@ def test_failures_that_were_raised_are_forgotten(stream, other):
         with pytest.raises(npurt.KernelError):
             other.synchronize()
     assert len(stream._state.handle._faults) + len(other._state.handle._faults) <= 4
+
+
+@pytest.mark.parametrize("wait", ["event", "stream"])
+def test_a_thread_whose_work_was_skipped_is_told_once_although_another_took_the_failure(device, stream, other, wait):
+    x = device.zeros(1)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(npurt.kernel(lambda: 1 / 0), stream=stream).result()
+        earlier = npurt.ops.fill(x, 1, stream=other) is x and other.record()
+        other.wait(stream)
+        skipped = npurt.ops.fill(x, 7, stream=other) is x and other.record()
+        npurt.ops.fill(x, 8, stream=other)
+        assert type(thread.submit(error_of, stream.synchronize).result()) is npurt.KernelError
+    earlier.synchronize()
+    assert_names(error_of((skipped if wait == "event" else other).synchronize), "ZeroDivisionError")
+    device.synchronize()
+    assert x.numpy() == 1
