@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from npurt._threads import critical
 from npurt.engine._call_site import call_site
-from npurt.engine._clock import RecordedEvent
+from npurt.engine._clock import RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import HostCall
 from npurt.engine._operation import Operation
 from npurt.engine._scheduling import enqueue
@@ -20,7 +20,7 @@ class Hold:
 
     def __init__(self, stream: StreamState) -> None:
         self.site = call_site()
-        self.thread = threading.get_ident()
+        self._thread = threading.get_ident()
         self.gate: SimpleQueue[None] = SimpleQueue()
         self.position: int | None = None
         """Where it stops the stream, for as long as it does."""
@@ -38,9 +38,13 @@ class Hold:
         self.position = operation.label.position
         self._stream.runtime.holds.append(self)
 
-    def stops(self, stream: StreamState) -> bool:
-        """Return whether some of the work queued on `stream` is held, itself or through a wait."""
-        return self.position is not None and stream.follows(self._stream, self.position)
+    def stops(self, timestamp: Timestamp) -> bool:
+        """Return whether it is the current thread's, and keeps a timestamp from being reached."""
+        if self.position is None or self._thread != threading.get_ident():
+            return False
+        if timestamp.stream is self._stream:
+            return self.position <= timestamp.position
+        return precedes(self._stream, self.position, None, timestamp.clock)
 
 
 def hold_stream(stream: StreamState) -> Iterator[None]:

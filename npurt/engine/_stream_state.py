@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -165,7 +164,7 @@ class StreamState(Resource):
         Return that hold's site, or `None` if all the work is done.
         """
         for hold in list(self.runtime.holds):
-            if hold.thread == threading.get_ident() and hold.stops(self):
+            if hold.stops(self.now()):
                 if (before := hold.earlier_work.get(self)) is not None:
                     before.event.synchronize(None, Label("a wait for memory", call_site()))
                     self.note_completed(before.timestamp.position)

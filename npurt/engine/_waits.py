@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from npurt._threads import critical
-from npurt.driver import DriverEvent, DriverStream, Label
+from npurt.driver import DriverEvent, DriverStream, Label, format_site
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import Clock, Timestamp, covered_by
 from npurt.engine._operation import Operation
@@ -14,6 +14,9 @@ from npurt.errors import WaitTimeoutError
 
 Waitable = DriverStream | DriverEvent
 """The driver's object that stands for a timestamp: an event recorded there, or the stream that ends there."""
+
+_HELD_SECONDS = 10.0
+"""How long a wait behind its own thread's `hold` lasts, in case the block's end has been left to another thread."""
 
 
 def host_wait(name: str, timestamp: Timestamp, handle: Waitable, timeout: float | None = None) -> None:
@@ -49,9 +52,22 @@ def wait_until(name: str, timestamp: Timestamp, handle: Waitable, timeout: float
     stream.runtime.enter()
     if not stream.is_closed:
         label = Label(name, call_site())
+        if timeout is None and stream.runtime.holds:
+            _wait_behind_holds(timestamp, handle, label)
         if not handle.synchronize(timeout, label):
             raise WaitTimeoutError(
                 f"{label} timed out with work still queued on {stream}; the work goes on, and the wait can be repeated"
+            )
+
+
+def _wait_behind_holds(timestamp: Timestamp, handle: Waitable, label: Label) -> None:
+    """Raise after a while if this thread waits for work that its own `hold` stops."""
+    runtime = timestamp.stream.runtime
+    for hold in list(runtime.holds):
+        if hold.stops(timestamp) and not handle.synchronize(min(runtime.settings.timeout, _HELD_SECONDS), label):
+            raise WaitTimeoutError(
+                f"{label} would never end: it waits for work that the hold() at {format_site(hold.site)} keeps from "
+                "running; move the wait after that block"
             )
 
 

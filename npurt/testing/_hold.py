@@ -14,8 +14,8 @@ def hold(stream: Stream) -> Iterator[None]:
     """Keep the work queued on a stream inside a `with` block from running until the block ends.
 
     This lets a test choose the order of concurrent work without sleeping. Entering and leaving do not block, but a
-    wait for the held work inside the block never returns unless it has a timeout. An allocation that needs the
-    memory of held work raises `OutOfMemoryError`, and `empty_cache` leaves that memory alone.
+    wait for the held work inside the block can only time out, which without `timeout=` takes 10 seconds. An allocation
+    that needs the memory of held work raises `OutOfMemoryError`, and `empty_cache` leaves it alone.
 
     Args:
         stream: The stream to hold. Work queued on it before the block still runs.
