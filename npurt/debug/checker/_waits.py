@@ -17,7 +17,9 @@ class _Wait(NamedTuple):
     label: Label
     source: int | None
     """The serial number of the stream waited for, which is thus not kept alive. `None` if there is no such stream."""
-    reason: str = ""
+    reason: str
+    synchronized: int
+    """How far the host had waited for the stream at the time."""
 
 
 class RecentWaits:
@@ -28,11 +30,13 @@ class RecentWaits:
 
     def note(self, stream: StreamState, label: Label, source: StreamState | None, reason: str = "") -> None:
         waits = self._waits.get(stream) or self._waits.setdefault(stream, deque(maxlen=_KEPT))
-        waits.append(_Wait(label, None if source is None else source.serial, reason))
+        waits.append(_Wait(label, None if source is None else source.serial, reason, stream.synchronized))
 
     def suspect(self, stream: StreamState, earlier: Access) -> tuple[Label, str] | None:
         """Return a wait that seems meant to order `stream` after the `earlier` access, and why it does not."""
         for wait in reversed(self._waits.get(stream, ())):
+            if wait.synchronized < stream.synchronized >= wait.label.position:
+                break  # it belongs to an earlier phase of the program
             if wait.source is None:
                 return wait.label, f"orders nothing: it {wait.reason}"
             if wait.source == earlier.stream.serial:

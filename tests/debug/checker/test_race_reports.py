@@ -108,3 +108,11 @@ def test_in_warn_mode_each_distinct_race_is_one_warning_and_the_program_goes_on(
 def test_annotate_refuses_a_bad_name(name, kind):
     with pytest.raises(kind, match="annotate: name"), npurt.debug.annotate(name):
         pass
+
+
+def test_a_wait_from_before_the_last_synchronization_is_not_blamed(device, stream, other):
+    x = device.zeros(2)
+    other.wait(stream)
+    device.synchronize()
+    ops.fill(x, 3, stream=stream)
+    assert "note:" not in str(error_of(ops.add, x, 1, stream=other))
