@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from npurt.config import Settings
-from npurt.engine import Observer, is_checker_on
+from npurt.engine import Observer
 
 
-def choose_observers(settings: Settings) -> list[Observer]:
+def choose_observers(settings: Settings, is_checked: bool) -> list[Observer]:
     """Return the race checker and the tracer, if they are wanted. Each is imported only then."""
     observers: list[Observer] = []
-    if is_checker_on(settings):
+    if is_checked:
         from npurt.debug.checker import Checker
         from npurt.debug.kernels import KernelChecker
 

@@ -186,7 +186,7 @@ class Settings:
 
     Attributes:
         driver: The name of the driver to load.
-        check: Whether the race checker runs. `None` means on with the cpu driver, and off with the others. With
+        check: Whether the race checker runs. `None` means on with a simulator, and off with other drivers. With
             "warn" it runs, and a race is a warning instead of an error.
         trace: The absolute path of the file to write a timeline to, or `None` for no timeline.
         timeout: How many seconds a communication may wait for a peer.

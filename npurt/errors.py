@@ -119,7 +119,7 @@ class ConfigWarning(NpurtWarning):
 
 
 class PortabilityWarning(NpurtWarning):
-    """The simulator runs this, but Ascend hardware may not."""
+    """The simulator runs this, but the hardware that it simulates may not."""
 
 
 class CommOrderWarning(PortabilityWarning):

@@ -39,6 +39,8 @@ class AclDriver(Driver):
     """Ascend NPUs. Whether it offers virtual memory depends on the functions that the installed CANN has."""
 
     seam_version = SEAM_VERSION
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    variable_prefixes = ("ASCEND_", "HCCL_")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

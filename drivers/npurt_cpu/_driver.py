@@ -39,6 +39,11 @@ class CpuDriver(Driver):
     """Simulated devices, whose number, size and chip come from the `NPURT_CPU_*` settings."""
 
     seam_version = SEAM_VERSION
+    is_simulator = True
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    device_count_variable = "NPURT_CPU_DEVICES"
+    out_of_memory_advice = "simulate a larger device with NPURT_CPU_MEMORY"
+    variable_prefixes = ("ASCEND_", "HCCL_")
     capabilities = frozenset(
         {
             Capability.HOST_ACCESS,
@@ -71,7 +76,7 @@ class CpuDriver(Driver):
         chip = self.settings.cpu_chip
         if chip == "generic":
             return DeviceInfo("simulated NPU", CHIPS["a2"], advisory=True)
-        return DeviceInfo(f"simulated Ascend {CHIPS[chip].name}", CHIPS[chip], block_padding=0 if chip == "950" else 32)
+        return DeviceInfo(f"simulated {CHIPS[chip].full_name}", CHIPS[chip], block_padding=0 if chip == "950" else 32)
 
     def virtual_memory(self, device: int | None) -> Memory:
         """Return a device's memory, or pinned memory for `None`. Each is created at its first use."""

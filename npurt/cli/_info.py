@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import platform
 import textwrap
@@ -11,12 +12,12 @@ import numpy as np
 
 import npurt
 from npurt.config import Settings, format_size
-from npurt.driver import driver_names, load_driver
+from npurt.driver import driver_names, load_driver, load_driver_class
 from npurt.engine import current_runtime
 from npurt.memory import parse_options
 
 _UNSET = {
-    "check": "on with cpu, off with other drivers",
+    "check": "on with a simulator, off with other drivers",
     "cpu_transport": "direct, or mpi across hosts",
     "acl_library_path": "the usual places",
 }
@@ -63,7 +64,9 @@ def execute(options: argparse.Namespace) -> int:
             problems[str(error)] = None
             value = "invalid"
         print(f"  {variable:<26} {value}{'' if variable in os.environ else ' (default)'}")
-    print(f"  {'ASCEND_RT_VISIBLE_DEVICES':<26} {os.environ.get('ASCEND_RT_VISIBLE_DEVICES', 'all (default)')}")
+    with contextlib.suppress(npurt.NpurtError):  # a driver that cannot be imported is among the problems already
+        if (selector := load_driver_class(settings.driver).visible_devices_variable) is not None:
+            print(f"  {selector:<26} {os.environ.get(selector, 'all (default)')}")
     if problems:
         raise npurt.ConfigError("\n".join(problems))
     return 0

@@ -11,6 +11,7 @@ import sys
 from npurt.cli._options import parsed_by, whole_number
 from npurt.config import Settings, job_environment, parse_trace_path
 from npurt.debug.trace import check_writable
+from npurt.driver import load_driver_class
 from npurt.engine import current_runtime
 from npurt.launch.supervisor import Job
 
@@ -36,8 +37,8 @@ def execute(options: argparse.Namespace) -> int:
     if options.ranks is None and "-n" in options.arguments:
         print("npurt run: starting 1 rank; a -n that comes after the script is the script's", file=sys.stderr)
     options.ranks = options.ranks or 1
-    if Settings().driver == "cpu":
-        current_runtime().device(options.ranks - 1)
+    if load_driver_class(Settings().driver).is_simulator:  # a vendor's runtime is started by the ranks alone
+        current_runtime().check_device_index(options.ranks - 1)
     environment = os.environ | job_environment()
     trace = options.trace if "trace" in options else Settings().trace
     environment["NPURT_TRACE"] = trace or ""

@@ -42,8 +42,8 @@ class Communicator(NotPicklable):
 
     All ranks must make the same collective calls in the same order. Element counts and dtypes must agree, but shapes
     need not. A communicator's operations run in call order, whatever their streams. They return once queued, except
-    that HCCL may block in the first operation of each kind. A failure, such as a `MismatchError`, is raised by a later
-    wait, and the communicator cannot be used after it.
+    that on hardware a call may block until its peers make theirs, while the vendor's library connects them. A failure,
+    such as a `MismatchError`, is raised by a later wait, and the communicator cannot be used after it.
 
     A `with` block closes the communicator, or aborts it if the block raises, so that the peers do not hang.
 
@@ -52,7 +52,7 @@ class Communicator(NotPicklable):
         rank: This rank's number, from 0 to `size - 1`.
         size: The number of ranks.
         device: This rank's device, or its index. Each rank needs its own.
-        buffer_size_mb: The size of HCCL's staging buffer, the same on every rank. By default HCCL chooses it.
+        buffer_size_mb: The size of the vendor's staging buffer, the same on every rank. By default, the vendor's.
         timeout: The most seconds that joining, or an operation, waits for a peer. By default, `NPURT_TIMEOUT`.
         name: A name for the communicator, of at most 100 bytes.
 
@@ -115,7 +115,7 @@ class Communicator(NotPicklable):
 
         Args:
             device: This rank's device, or its index. By default it is chosen by the local rank.
-            buffer_size_mb: The size of HCCL's staging buffer, the same on every rank. By default HCCL chooses it.
+            buffer_size_mb: The size of the vendor's staging buffer, the same on every rank. By default, the vendor's.
             timeout: The most seconds that joining, or an operation, waits for a peer. By default, `NPURT_TIMEOUT`.
             name: A name for the communicator, of at most 100 bytes.
 
@@ -659,7 +659,7 @@ class Communicator(NotPicklable):
             color: Ranks that pass the same integer form one communicator. A rank that passes None joins none.
             key: The new ranks are numbered in the order of their keys, with ties broken by their old rank.
             name: What messages and traces call the new communicator, in at most 100 bytes. By default they give the
-                line of this call. It is not passed to HCCL, so several groups may have the same name.
+                line of this call. It is not passed to the driver, so several groups may have the same name.
 
         Returns:
             The new communicator, or None if `color` is None.

@@ -8,7 +8,7 @@ arguments.
 from npurt._public import publish as _publish
 from npurt.driver._chips import CHIPS, Chip
 from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLabel, Membership, Transfer
-from npurt.driver._discovery import driver_names, load_driver
+from npurt.driver._discovery import driver_names, load_driver, load_driver_class
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
 from npurt.driver._group import Group, JoinLabel
 from npurt.driver._host import address_of, apply_elementwise, host_bytes
@@ -76,6 +76,7 @@ __all__ = [
     "is_half",
     "join_names",
     "load_driver",
+    "load_driver_class",
     "mark_driver_thread",
     "widen",
     "widen_scaled",

@@ -14,7 +14,7 @@ class Chip(NamedTuple):
     """The limits of one chip. Data is moved as bytes, so every dtype can be copied and sent.
 
     Args:
-        name: The chip's name in messages, such as "A2".
+        name: The chip's name, such as "A2". See `full_name`.
         reductions: For each dtype's name, the reductions that collectives can do on it.
         missing_dtypes: The names of the dtypes that the chip can neither cast nor do arithmetic on.
         missing_operations: The operations that the chip lacks for every dtype.
@@ -24,6 +24,11 @@ class Chip(NamedTuple):
     reductions: dict[str, frozenset[str]]
     missing_dtypes: frozenset[str] = frozenset()
     missing_operations: frozenset[str] = frozenset()
+
+    @property
+    def full_name(self) -> str:
+        """What messages call the chip. The names in `CHIPS` leave out their vendor's, and any other is complete."""
+        return f"Ascend {self.name}" if self in CHIPS.values() else self.name
 
     def refusal(self, operation: str, dtype: str, reduction: str | None = None) -> str | None:
         """Say why the chip cannot run an operation.
@@ -36,16 +41,16 @@ class Chip(NamedTuple):
             The reason, as text for an error message, or `None` if the chip can run the operation.
         """
         if operation in self.missing_operations:
-            return f"Ascend {self.name} has no {operation}"
+            return f"{self.full_name} has no {operation}"
         if reduction is not None:
             op = "sum" if reduction == "avg" else reduction
             if op not in self.reductions.get(dtype, ()):
                 usable = ", ".join(name for name, ops in self.reductions.items() if op in ops)
-                return f"Ascend {self.name} has no {reduction} reduction of {dtype}; cast to one of {usable}"
+                return f"{self.full_name} has no {reduction} reduction of {dtype}; cast to one of {usable}"
         elif (operation in _ARITHMETIC and dtype in _UNSIGNED) or (
             operation in (*_ARITHMETIC, "cast") and dtype in self.missing_dtypes
         ):
-            return f"Ascend {self.name} cannot {operation} {dtype}; use a signed integer, float16 or float32"
+            return f"{self.full_name} cannot {operation} {dtype}; use a signed integer, float16 or float32"
         return None
 
 

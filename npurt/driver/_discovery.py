@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from npurt.config import Settings
@@ -18,6 +20,14 @@ def _entry_points() -> dict[str, EntryPoint]:
     return {point.name.lower(): point for point in entry_points(group="npurt.drivers")}
 
 
+def _entry_point(name: str) -> EntryPoint:
+    points = _entry_points()
+    if name not in points:
+        known = ", ".join(sorted(points)) or "none, so npurt is not installed: run `pip install .` in its folder"
+        raise ConfigError(f"NPURT_DRIVER={name!r} names no installed driver; the known ones are: {known}")
+    return points[name]
+
+
 def driver_names() -> list[str]:
     """List the installed drivers, without loading any.
 
@@ -25,6 +35,22 @@ def driver_names() -> list[str]:
         The names in the entry-point group `npurt.drivers`, in lower case and sorted.
     """
     return sorted(_entry_points())
+
+
+def load_driver_class(name: str) -> type[Driver]:
+    """Import a driver without starting it, to read its class attributes. It waits for no device.
+
+    Args:
+        name: One of `driver_names()`.
+    Returns:
+        The driver's class.
+    Raises:
+        ConfigError: No installed driver has that name.
+        DriverError: The driver cannot be imported, or declares another `seam_version`.
+    """
+    point = _entry_point(name)
+    with _loading(name, point):
+        return _import_class(name, point)
 
 
 def load_driver(name: str, settings: Settings) -> Driver:
@@ -39,23 +65,28 @@ def load_driver(name: str, settings: Settings) -> Driver:
         ConfigError: No installed driver has that name.
         DriverError: The driver cannot be imported, declares another `seam_version`, or cannot work here.
     """
-    points = _entry_points()
-    if name not in points:
-        known = ", ".join(sorted(points)) or "none, so npurt is not installed: run `pip install .` in its folder"
-        raise ConfigError(f"NPURT_DRIVER={name!r} names no installed driver; the known ones are: {known}")
+    point = _entry_point(name)
+    with _loading(name, point):
+        return _import_class(name, point)(settings)
+
+
+def _import_class(name: str, point: EntryPoint) -> type[Driver]:
+    driver_class: type[Driver] = point.load()
+    version = getattr(driver_class, "seam_version", None)
+    if version != SEAM_VERSION:
+        raise DriverError(
+            f"driver {name!r} cannot load: it declares seam_version {version}, but this npurt has "
+            f"{SEAM_VERSION}; install a release of the driver that matches"
+        )
+    return driver_class
+
+
+@contextmanager
+def _loading(name: str, point: EntryPoint) -> Iterator[None]:
+    """Turn whatever a driver's own code raises into an error that names the driver."""
     try:
-        factory = points[name].load()
-        version = getattr(factory, "seam_version", None)
-        if version != SEAM_VERSION:
-            raise DriverError(
-                f"driver {name!r} cannot load: it declares seam_version {version}, but this npurt has "
-                f"{SEAM_VERSION}; install a release of the driver that matches"
-            )
-        driver: Driver = factory(settings)
+        yield
     except NpurtError:
         raise
     except Exception as error:
-        raise DriverError(
-            f"driver {name!r} ({points[name].value}) cannot load: {type(error).__name__}: {error}"
-        ) from error
-    return driver
+        raise DriverError(f"driver {name!r} ({point.value}) cannot load: {type(error).__name__}: {error}") from error

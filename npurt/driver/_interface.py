@@ -259,12 +259,24 @@ class Driver(ABC):
         seam_version: The version of the driver interface that the subclass was written for. `load_driver` refuses
             a driver whose version is not `SEAM_VERSION`.
         capabilities: The optional features that the driver implements.
+        is_simulator: Whether the devices are simulated. The race checker is then on by default, `npurt run` starts
+            the driver to count them, and npurt's exit hook need not run before that of a vendor's other libraries.
+        visible_devices_variable: The environment variable that selects the devices of a process, if there is one.
+        device_count_variable: The environment variable that sets how many devices there are, if there is one.
+        out_of_memory_advice: A way to get more device memory, if there is one. It completes "Try to ...".
+        variable_prefixes: How the names of the driver's and its vendor's environment variables begin.
+            `npurt.testing.fresh_runtime` accepts those as settings.
     Raises:
         DriverError: The driver cannot work here. The message must say what to do about it.
     """
 
     seam_version: ClassVar[int]
     capabilities: frozenset[Capability] = frozenset()
+    is_simulator: ClassVar[bool] = False
+    visible_devices_variable: ClassVar[str | None] = None
+    device_count_variable: ClassVar[str | None] = None
+    out_of_memory_advice: ClassVar[str | None] = None
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

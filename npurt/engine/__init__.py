@@ -22,7 +22,7 @@ from npurt.engine._operation import CommInfo, Operation
 from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
 from npurt.engine._scheduling import CallOrder, enqueue, note_empty_wait, stream_wait
-from npurt.engine._services import is_checker_on, observer_factories
+from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
@@ -62,7 +62,6 @@ __all__ = [
     "hold_stream",
     "host_query",
     "host_wait",
-    "is_checker_on",
     "lost_at_exit",
     "mark_synchronized",
     "note_empty_wait",

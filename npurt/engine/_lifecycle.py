@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
+from npurt.driver import Driver
 from npurt.engine._runtime import Runtime
 from npurt.engine._shutdown import shut_down, take_failures_soon
 from npurt.errors import NpurtError
@@ -47,13 +48,13 @@ def replace_runtime(runtime: Runtime | None) -> Runtime | None:
     return previous
 
 
-def _hook_exit() -> None:
+def _hook_exit(driver: Driver) -> None:
     """Arrange for `_at_exit` to run where the hook registered at import is skipped, or comes too late.
 
-    It is called when a driver starts. `_at_exit` does nothing the second time.
+    It is called when a driver has started. `_at_exit` does nothing the second time.
     """
     global _hooked_pid, _is_hooked_early
-    if not _is_hooked_early and _current is not None and _current.settings.driver != "cpu":
+    if not _is_hooked_early and not driver.is_simulator:
         # Another library, such as torch_npu, may have started the vendor's runtime, and will end it in its own hook.
         _is_hooked_early = True
         atexit.register(_at_exit)

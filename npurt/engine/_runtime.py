@@ -43,7 +43,7 @@ class CommunicatorRank(Protocol):
 class Runtime:
     """The root of all engine objects. A process has one current runtime, which `fresh_runtime` swaps for a block."""
 
-    def __init__(self, on_start: Callable[[], None]) -> None:
+    def __init__(self, on_start: Callable[[Driver], None]) -> None:
         self.settings = Settings()
         self.lock = threading.RLock()
         """Guards the creation of `services` and of devices, and of their default streams."""
@@ -69,8 +69,8 @@ class Runtime:
 
     @locked_cached_property
     def services(self) -> Services:
-        self._on_start()
         services = Services(self.settings)
+        self._on_start(services.driver)
         self.is_started = True
         return services
 
@@ -99,18 +99,28 @@ class Runtime:
         if capability not in self.driver.capabilities:
             raise UnsupportedError(f"{purpose} needs {capability.value}, which driver {self.settings.driver!r} lacks")
 
+    def check_device_index(self, index: int) -> None:
+        """Raise `ValueError` unless there is such a device. It opens no device."""
+        driver = self.driver
+        count = driver.device_count()
+        if 0 <= index < count:
+            return
+        fixes = []
+        if driver.device_count_variable is not None:
+            fixes.append(f"set {driver.device_count_variable}={max(index + 1, 1)}")
+        if driver.visible_devices_variable is not None:
+            fixes.append(f"check {driver.visible_devices_variable}")
+        advice = f"Before the first use of npurt, {', or '.join(fixes)}" if fixes else "`npurt info` lists them"
+        raise ValueError(
+            f"there is no device {index}: driver {self.settings.driver!r} has {count}, numbered from 0, and each rank "
+            f"needs its own. {advice}"
+        )
+
     @critical
     def device(self, index: int) -> DeviceState:
         with self.lock:
             if index not in self._devices:
-                count = self.driver.device_count()
-                if not 0 <= index < count:
-                    hint = f"set NPURT_CPU_DEVICES={max(index + 1, 1)}, or " if self.settings.driver == "cpu" else ""
-                    raise ValueError(
-                        f"there is no device {index}: driver {self.settings.driver!r} has {count}, numbered from "
-                        f"0, and each rank needs its own. Before the first use of npurt, {hint}check "
-                        "ASCEND_RT_VISIBLE_DEVICES"
-                    )
+                self.check_device_index(index)
                 self._devices[index] = DeviceState(self, index)
             return self._devices[index]
 

@@ -21,15 +21,13 @@ from npurt.memory import (
     parse_options,
 )
 
-observer_factories: list[Callable[[Settings], list[Observer]]] = []
-"""What makes each runtime's observers. They live in a higher layer, so `npurt` adds `choose_observers` here."""
+observer_factories: list[Callable[[Settings, bool], list[Observer]]] = []
+"""What makes each runtime's observers, from its settings and whether it is checked.
+
+They live in a higher layer, so `npurt` adds `choose_observers` here.
+"""
 
 _STAGING_CACHE_BYTES = 64 << 20
-
-
-def is_checker_on(settings: Settings) -> bool:
-    """Return whether the settings ask for the checker, which by default runs on the simulator alone."""
-    return settings.driver == "cpu" if settings.check is None else bool(settings.check)
 
 
 class Services:
@@ -55,12 +53,15 @@ class Services:
 
     @locked_cached_property
     def observers(self) -> Observers:
-        self.started_observers = [observer for factory in observer_factories for observer in factory(self._settings)]
+        self.started_observers = [
+            observer for factory in observer_factories for observer in factory(self._settings, self.is_checked)
+        ]
         return Observers(self.started_observers)
 
     @locked_cached_property
     def is_checked(self) -> bool:
-        return is_checker_on(self._settings)
+        """Whether the checker runs, which by default it does on a simulator alone."""
+        return self.driver.is_simulator if self._settings.check is None else bool(self._settings.check)
 
     def device_allocator(self, device: int) -> DeviceAllocator:
         if device not in self._device_allocators:

@@ -128,7 +128,7 @@ class StreamState(Resource):
         if position <= self.completed:
             return True
         try:
-            # The lock can be held for long: HCCL's first operation blocks until the peers arrive.
+            # The lock can be held for long: a vendor's first collective blocks until the peers arrive.
             if self.lock.acquire(blocking=False):
                 fences = self._fences
                 if not self.is_closed and (not fences or fences[-1][0] < position):

@@ -364,5 +364,5 @@ class DeviceAllocator(Allocator):
             reserved=self._ledger.reserved_bytes.current,
             free=self._driver.mem_info(self._device)[0],
             usage=self.usage(),
-            is_simulated=self._driver.settings.driver == "cpu",
+            driver_advice=self._driver.out_of_memory_advice,
         )

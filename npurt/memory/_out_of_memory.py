@@ -23,7 +23,7 @@ class Shortage(NamedTuple):
     reserved: int
     free: int
     usage: Usage
-    is_simulated: bool
+    driver_advice: str | None
 
     def to_error(self, holds: Iterable[Site]) -> OutOfMemoryError:
         """Give the figures, then each cause that could have made the difference, and advice that fits those."""
@@ -59,8 +59,8 @@ class Shortage(NamedTuple):
             advice.append("free arrays that are no longer needed")
         if self.cap is not None:
             advice.append("raise the limit with set_memory_fraction")
-        if self.is_simulated:
-            advice.append("simulate a larger device with NPURT_CPU_MEMORY")
+        if self.driver_advice is not None:
+            advice.append(self.driver_advice)
         fix = ", or ".join(dict.fromkeys(advice)) or "end the other programs that use the device"
         return OutOfMemoryError(
             "\n  ".join([*lines, f"Try to {fix}. device.memory_summary() shows where the memory is."])

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from npurt.config import Settings
+from npurt.driver import driver_names, load_driver_class
 from npurt.engine import end_runtime, print_lost_errors, replace_runtime
+from npurt.errors import DriverError
 
 
 @contextmanager
@@ -20,7 +22,8 @@ def fresh_runtime(**settings: object) -> Iterator[None]:
 
     Args:
         **settings: Environment variables to set, by full name (`NPURT_CPU_MEMORY="1GiB"`) or without the prefix
-            (`cpu_memory="1GiB"`). `None` unsets one. Names that start with `ASCEND_`, `HCCL_` or `PYTORCH_` work too.
+            (`cpu_memory="1GiB"`). `None` unsets one. Names that start with `PYTORCH_` work too, and so do those of an
+            installed driver's vendor, such as `ASCEND_` and `HCCL_`.
 
     Returns:
         A context manager.
@@ -57,9 +60,18 @@ def _variable(name: str) -> str:
     """Return the environment variable that a keyword of `fresh_runtime` stands for."""
     known = Settings.variables()
     variable = known.get(name.lower(), name.upper())
-    if variable not in known.values() and not variable.startswith(("ASCEND_", "HCCL_", "PYTORCH_")):
+    if variable not in known.values() and not variable.startswith(("PYTORCH_", *_driver_prefixes())):
         raise TypeError(f"fresh_runtime has no setting {name!r}; the settings are {', '.join(known)}")
     return variable
+
+
+def _driver_prefixes() -> list[str]:
+    """Return the prefixes that the installed drivers declare, so that one test can serve whichever is in use."""
+    prefixes: list[str] = []
+    for name in driver_names():
+        with suppress(DriverError):
+            prefixes += load_driver_class(name).variable_prefixes
+    return prefixes
 
 
 def _set_environment(variables: Mapping[str, str | None]) -> None:

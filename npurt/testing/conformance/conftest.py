@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -32,7 +33,7 @@ def pytest_runtest_call() -> Generator[None, None, None]:
         return (yield)
     except npurt.UnsupportedError as error:
         chip = current_runtime().device(0).info.chip
-        if chip is not None and f"Ascend {chip.name}" in str(error):
+        if chip is not None and re.search(rf"(?<!\w){re.escape(chip.full_name)}(?!\w)", str(error)):
             pytest.skip(f"the chip declares this limit: {error}")
         raise
 

@@ -49,7 +49,7 @@ def test_a_send_waits_for_its_receive(ranks: Ranks) -> None:
 
     def program(comm: Communicator) -> list[int]:
         x = comm.device.asarray([comm.rank + 5])
-        for is_warm_up in (True, False):  # HCCL's first operation may block the caller
+        for is_warm_up in (True, False):  # a vendor's first operation may block the caller
             if comm.rank == 1:
                 assert is_warm_up or has_looked.wait(DEADLINE)
                 comm.recv(x, 0)
