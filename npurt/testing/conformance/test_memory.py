@@ -95,7 +95,9 @@ def test_emptying_the_cache_gives_memory_back(device: Device) -> None:
 @pytest.mark.needs(Capability.VIRTUAL_MEMORY)
 @pytest.mark.npurt(alloc_conf="expandable_segments:True")
 def test_an_expandable_segment_grows_and_shrinks_around_live_data(device: Device) -> None:
-    first, second = device.full(30 * MIB, 1, "uint8"), device.full(30 * MIB, 2, "uint8")
+    # The segment grows by 20 MiB. Neither array ends near such a boundary, so `block_padding` makes no difference.
+    first, second = device.full(30 * MIB, 1, "uint8"), device.full(35 * MIB, 2, "uint8")
+    assert device.memory_stats()["reserved_bytes.all.current"] == 80 * MIB
     first.free()
     device.empty_cache()
     assert device.memory_stats()["reserved_bytes.all.current"] == 60 * MIB
