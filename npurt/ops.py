@@ -57,6 +57,9 @@ def fill(x: Array, value: complex, *, stream: Stream | None = None) -> Array:
 def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
     """Convert an array to another dtype, as NumPy's `astype` does. The call returns once the work is queued.
 
+    The result is unspecified for a value that is out of the range of `dtype`, such as NaN for an integer or a negative
+    number for an unsigned one. Hardware may then differ from NumPy and the simulator.
+
     Args:
         x: The array to convert.
         dtype: The result's dtype.

@@ -130,7 +130,9 @@ class DriverStream(ABC):
     stream from two threads at once.
 
     Attributes:
-        native_handle: The vendor's handle for the stream, which users see as `Stream.native_handle`.
+        native_handle: The vendor's handle for the stream, which users see as `Stream.native_handle`. They read it for
+            each launch of their own. A driver that holds queued work back on the host must make it a property that
+            waits until that work is submitted, or the launch would overtake it.
     """
 
     native_handle: int = 0

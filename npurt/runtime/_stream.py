@@ -175,7 +175,11 @@ class Stream(NotPicklable):
 
     @property
     def native_handle(self) -> int:
-        """The driver's own handle (an `aclrtStream` on Ascend), for launching operators of your own."""
+        """The vendor's handle for the stream, such as an `aclrtStream`, for launching operators of your own.
+
+        Read it again for each launch. Work launched on it runs after all that was queued before the read, and to
+        ensure that, a driver that holds work back behind a Python kernel may block here until it has submitted it.
+        """
         return self._enter().handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
