@@ -40,13 +40,16 @@ _FAMILIES = (  # launchers nest and variables are inherited, so the innermost ki
     _Family("mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     _Family("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 )
+_SCRIPT = _Family("script", "RANK_ID", "RANK_SIZE", "DEVICE_ID", "")
+"""What Ascend's launch scripts export. They often do so around another launcher, with one value for all its ranks."""
 
 
 class Launch(NamedTuple):
     """This process's place in its job.
 
     Attributes:
-        family: The kind of launcher: "variables" (which covers torchrun and `npurt run`), "mpi", "srun" or "none".
+        family: The kind of launcher: "variables" (which covers torchrun and `npurt run`), "mpi", "srun",
+            "script" or "none".
         rank: This process's rank in the job.
         size: The number of ranks in the job.
         local_rank: Its rank among those on this host, if the launcher says.
@@ -82,14 +85,22 @@ def find_launch() -> Launch:
     All values come from one family of variables. Mixing families could pair the rank from an inner launcher, such as
     torchrun, with the size from the outer one that started it, such as srun.
     """
+    launch = _find_launcher()
+    # A script may run in each of srun's tasks and start several ranks there, but no other launcher starts one.
+    if launch is None or (launch.family == "srun" and _script_size() > launch.size):
+        return _read_script_variables()
+    return launch
+
+
+def _find_launcher() -> Launch | None:
     for family in _FAMILIES:
         size = _number(family.size, 1)
         if family.name == "srun" and size is None and _number("SLURM_STEP_ID", high=10**10) is not None:
             size = _number("SLURM_NTASKS", 1)
         rank = _number(family.rank, high=(size or 2**31) - 1)
         if rank is None or size is None:
-            if family.name == "variables" and (rank is not None or (size or 1) > 1):
-                raise ConfigError("only one of RANK and WORLD_SIZE is set; set both, or neither for a single rank")
+            if family.name == "variables" and (rank is not None or (size or 1) > 1) and _script_size() <= 1:
+                raise _incomplete(family)
             continue
         local_rank, local_size = _number(family.local_rank), _number(family.local_size)
         if family.name == "mpi" and local_rank is None and "SLURM_STEP_ID" in os.environ:
@@ -99,7 +110,32 @@ def find_launch() -> Launch:
         else:
             spans_hosts = local_size is not None and local_size < size
         return Launch(family.name, rank, size, local_rank, spans_hosts)
-    return Launch("none", 0, 1, 0, False)
+    return None
+
+
+def _is_number(variable: str) -> bool:
+    return re.fullmatch(r"\d{1,9}", os.environ.get(variable, "").strip(), re.ASCII) is not None
+
+
+def _script_size() -> int:
+    """Return the size of the job that a script's variables describe, or 0 if they are incomplete or invalid."""
+    return int(os.environ[_SCRIPT.size]) if _is_number(_SCRIPT.rank) and _is_number(_SCRIPT.size) else 0
+
+
+def _read_script_variables() -> Launch:
+    """Return the place that a script's variables give. Scripts for a single rank set any of them, or none."""
+    size = _number(_SCRIPT.size, 1)
+    rank = _number(_SCRIPT.rank, high=(size or 2**31) - 1)
+    if rank is not None and size is not None:
+        return Launch(_SCRIPT.name, rank, size, _number(_SCRIPT.local_rank), False)
+    if rank or (size or 1) > 1:
+        raise _incomplete(_SCRIPT)
+    # Unrelated software also sets DEVICE_ID, so by itself it counts only if it is a number.
+    return Launch("none", 0, 1, _number(_SCRIPT.local_rank) if _is_number(_SCRIPT.local_rank) else 0, False)
+
+
+def _incomplete(family: _Family) -> ConfigError:
+    return ConfigError(f"only one of {family.rank} and {family.size} is set; set both, or neither for a single rank")
 
 
 def find_launcher_fd() -> int | None:

@@ -111,7 +111,8 @@ class Communicator(NotPicklable):
     ) -> Self:
         """Join the ranks that a launcher started, such as `npurt run`, `torchrun`, `mpiexec` or `srun`.
 
-        Every rank must call it, and it blocks until all have joined.
+        Every rank must call it, and it blocks until all have joined. A script of your own can set `RANK`, `WORLD_SIZE`
+        and `LOCAL_RANK`, or `RANK_ID`, `RANK_SIZE` and `DEVICE_ID`, together with `MASTER_ADDR` and `MASTER_PORT`.
 
         Args:
             device: This rank's device, or its index. By default it is chosen by the local rank.

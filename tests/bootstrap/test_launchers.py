@@ -59,6 +59,7 @@ def test_torchruns_stale_keys_do_not_mislead_a_restart(script):
     ("rank", "variables"),
     [
         ("RANK", {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}),
+        ("RANK_ID", {"RANK_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}),
         ("SLURM_PROCID", {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "localhost"}),
     ],
 )
@@ -85,6 +86,14 @@ def test_plain_variables_and_srun_despite_stray_connections(script, rank, variab
         ("SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),1", (3, 7, 1, True)),
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", (5, 8, 1, True)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=1 LOCAL_RANK=7", (1, 2, 1, False)),
+        ("RANK_ID=9 RANK_SIZE=16 DEVICE_ID=1", (9, 16, 1, False)),
+        ("RANK_ID=1 RANK_SIZE=2 WORLD_SIZE=2", (1, 2, None, False)),
+        ("RANK_ID=0 DEVICE_ID=3", (0, 1, 3, False)),
+        ("RANK_SIZE=1 DEVICE_ID=living-room", (0, 1, 0, False)),
+        ("RANK_ID=x RANK_SIZE=8 DEVICE_ID=0 RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", (1, 2, 1, False)),
+        ("RANK_ID=0 RANK_SIZE=8 DEVICE_ID=0 PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1", (1, 2, 1, False)),
+        ("RANK_ID=0 RANK_SIZE=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=1", (1, 2, 1, False)),
+        ("RANK_ID=9 RANK_SIZE=16 DEVICE_ID=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", (9, 16, 1, False)),
     ],
 )
 def test_all_values_come_from_the_innermost_launcher(monkeypatch, variables, expected):
@@ -96,7 +105,20 @@ def test_all_values_come_from_the_innermost_launcher(monkeypatch, variables, exp
 
 @pytest.mark.parametrize(
     ("variables", "text"),
-    [("RANK=1", "WORLD_SIZE"), ("RANK=2 WORLD_SIZE=2", "RANK='2'"), ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR")],
+    [
+        ("RANK=1", "WORLD_SIZE"),
+        ("RANK=2 WORLD_SIZE=2", "RANK='2'"),
+        ("RANK=1 WORLD_SIZE=2", "MASTER_ADDR"),
+        ("RANK_ID=1", "only one of RANK_ID and RANK_SIZE"),
+        ("RANK_SIZE=8 DEVICE_ID=1", "only one of RANK_ID and RANK_SIZE"),
+        ("RANK_ID=2 RANK_SIZE=2", "RANK_ID='2'"),
+        ("RANK_ID=0 RANK_SIZE=2 DEVICE_ID=npu0", "DEVICE_ID='npu0'"),
+        ("RANK_ID=0 RANK_SIZE=2 RANK_TABLE_FILE=t.json", "without MASTER_ADDR and MASTER_PORT .* RANK_TABLE_FILE"),
+        (
+            "RANK_ID=1 RANK_SIZE=2 MASTER_ADDR=127.0.0.1",
+            "rank 1 of 2 by RANK_ID and RANK_SIZE, but without MASTER_PORT",
+        ),
+    ],
 )
 def test_incomplete_variables_are_explained(npurt_runtime, monkeypatch, variables, text):
     for pair in variables.split():

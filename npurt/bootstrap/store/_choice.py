@@ -24,10 +24,18 @@ def choose_store(launch: Launch) -> Store:
     if launch.family == "mpi" and (has_mpi() or address is None):
         return MpiStore(rank, size)
     if address is None:
-        raise ConfigError(
-            f"this is rank {rank} of {size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 "
-            "is; set both, or start the ranks with `npurt run`"
-        )
+        raise _nowhere_to_meet(launch)
     if parse_bool(os.environ.get("TORCHELASTIC_USE_AGENT_STORE") or "0"):  # the agent already holds the port
         return TorchStore(rank, size, address)
     return TcpStore(rank, size, address)
+
+
+def _nowhere_to_meet(launch: Launch) -> ConfigError:
+    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name, "").strip()]
+    source = " by RANK_ID and RANK_SIZE" if launch.family == "script" else ""
+    table = " (npurt does not read RANK_TABLE_FILE)" if "RANK_TABLE_FILE" in os.environ else ""
+    return ConfigError(
+        f"this is rank {launch.rank} of {launch.size}{source}, but without {' and '.join(missing)} the ranks have "
+        f"nowhere to meet{table}; on every rank, set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port "
+        "there, or start the ranks with `npurt run`"
+    )
