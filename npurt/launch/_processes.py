@@ -32,12 +32,6 @@ class RankTraceback(Exception):
     """The cause given to an exception from another process, so that its traceback is printed with it."""
 
 
-def _send_call(pipe: Connection, pickles: list[list[bytes]]) -> None:
-    """Send the pickled function and arguments to a child. This blocks until the child reads, so it gets a thread."""
-    with contextlib.suppress(OSError), pipe:
-        pipe.send(pickles)
-
-
 @contextlib.contextmanager
 def _hiding_unreadable_main() -> Iterator[None]:
     """Hide `__main__.__file__` if it names no file. Otherwise multiprocessing has each child try to run `<stdin>`."""
@@ -53,12 +47,15 @@ def _hiding_unreadable_main() -> Iterator[None]:
 class ProcessWorkers:
     """A `WorkerGroup` whose ranks are processes. Each gets its call through one pipe, and reports through another.
 
-    They start by multiprocessing's "spawn" method, because streams do not survive a fork.
+    They start by multiprocessing's "spawn" method, because streams do not survive a fork. Rank 0 makes the root info,
+    because a vendor's library opens a device for that, and some devices cannot be shared between processes.
     """
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int, root_info: RootInfo) -> None:
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], size: int) -> None:
         self._pickles = DeferredPickles(fn=function, args=args)
-        self._job = (size, root_info, job_environment(), self._pickles)
+        self._job = (size, job_environment(), self._pickles)
+        self._root_info = b""
+        self._has_rank_zero_answered = threading.Event()
         self._processes: list[BaseProcess] = []
         self._pipes: dict[Connection, int] = {}
 
@@ -66,14 +63,26 @@ class ProcessWorkers:
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
         self._pipes[reader] = rank
-        call_reader, call_writer = context.Pipe(duplex=False)
+        child_end, parent_end = context.Pipe()
         process = context.Process(
-            target=_run_rank, args=(call_reader, writer, rank, *self._job), name=f"npurt rank {rank}"
+            target=_run_rank, args=(child_end, writer, rank, *self._job), name=f"npurt rank {rank}"
         )
-        with call_reader, writer, _hiding_unreadable_main():
+        with child_end, writer, _hiding_unreadable_main():
             process.start()
         self._processes.append(process)
-        threading.Thread(target=_send_call, args=(call_writer, self._pickles.packed), daemon=True).start()
+        threading.Thread(target=self._send_call, args=(parent_end, rank), daemon=True).start()
+
+    def _send_call(self, pipe: Connection, rank: int) -> None:
+        """Send a rank its function and arguments, and pass the root info on. This blocks, so it gets a thread."""
+        with contextlib.suppress(EOFError, OSError), pipe:
+            pipe.send(self._pickles.packed)
+            if rank == 0:
+                self._root_info = pipe.recv_bytes()
+            else:
+                self._has_rank_zero_answered.wait()
+                pipe.send_bytes(self._root_info)
+        if rank == 0:
+            self._has_rank_zero_answered.set()
 
     def next_outcome(self, timeout: float) -> Outcome | None:
         # A rank's own children can hold its pipe open after it has died, so look at the processes too.
@@ -103,6 +112,7 @@ class ProcessWorkers:
         return Outcome(rank, None, PeerError(message))
 
     def terminate(self, unfinished: Iterable[int]) -> None:
+        self._has_rank_zero_answered.set()
         to_terminate = set(unfinished)
         deadline = time.monotonic() + (0.5 if to_terminate else _EXIT_SECONDS)
         try:
@@ -121,11 +131,10 @@ class ProcessWorkers:
 
 
 def _run_rank(
-    call_reader: Connection,
+    call_pipe: Connection,
     pipe: Connection,
     rank: int,
     size: int,
-    root_info: RootInfo,
     environment: dict[str, str],
     _: object,
 ) -> None:
@@ -139,8 +148,9 @@ def _run_rank(
     with contextlib.suppress(AttributeError):  # whole lines, which no other rank's output can cut
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     try:
-        with call_reader:
-            call, arguments = map(unpack, call_reader.recv())
+        with call_pipe:
+            call, arguments = map(unpack, call_pipe.recv())
+            root_info = _share_root_info(call_pipe, rank)
         comm = Communicator(root_info, rank=rank, size=size, device=rank)
         packed = pickle_by_value(call(comm, *arguments))
         lost = end_runtime()
@@ -156,6 +166,17 @@ def _run_rank(
         print_lost_errors([other for other in end_runtime(error) if not isinstance(other, CommError)])
     else:
         pipe.send((packed, None, False))
+
+
+def _share_root_info(pipe: Connection, rank: int) -> RootInfo:
+    """Make the root info on rank 0, and get it from there, by way of the parent, on the others."""
+    if rank == 0:
+        root_info = RootInfo.create()
+        pipe.send_bytes(bytes(root_info))
+        return root_info
+    if not (data := pipe.recv_bytes()):
+        raise PeerError(f"rank {rank} cannot join, since rank 0 ended before it had made the root info")
+    return RootInfo.from_bytes(data)
 
 
 def _die_with_parent() -> None:

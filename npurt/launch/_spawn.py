@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from npurt.bootstrap import GRACE_SECONDS
 from npurt.comm import RootInfo
-from npurt.driver import format_ranks
+from npurt.driver import Capability, format_ranks
 from npurt.engine import current_runtime
 from npurt.errors import CommTimeoutError
 from npurt.runtime import as_int, as_timeout, describe
@@ -64,7 +64,9 @@ def spawn(
     if not isinstance(args, tuple | list):
         raise TypeError(f"spawn: args must be a tuple, not {describe(args)}; for one argument write args=(value,)")
     size, timeout = as_int("spawn: size", size, 1), as_timeout(timeout)
-    current_runtime().device(size - 1)  # raises here, before any rank starts, if there are too few devices
+    runtime = current_runtime()
+    runtime.check_device_index(size - 1)
+    runtime.require(Capability.COMMUNICATION, "spawn")
 
     # The imports are deferred so that `import npurt` loads neither multiprocessing nor cloudpickle.
     workers: WorkerGroup
@@ -75,7 +77,7 @@ def spawn(
     else:
         from npurt.launch._processes import ProcessWorkers
 
-        workers = ProcessWorkers(fn, tuple(args), size, RootInfo.create())
+        workers = ProcessWorkers(fn, tuple(args), size)
 
     outcomes: dict[int, Outcome] = {}
     deadline = math.inf if timeout is None else time.monotonic() + timeout

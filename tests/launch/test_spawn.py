@@ -140,3 +140,22 @@ def test_a_function_under_the_main_guard_can_be_spawned(script):
             print(npurt.spawn(rank, 2))
     """)
     assert run_cleanly(PYTHON, program) == "[0, 1]\n"
+
+
+def test_the_parent_of_process_ranks_opens_no_device(npurt_runtime, monkeypatch):
+    driver = npurt.engine.current_runtime().driver
+    for method in ("device_info", "create_root_info"):
+        monkeypatch.setattr(driver, method, lambda *args: pytest.fail("the parent opened a device"))
+    assert npurt.spawn(lambda comm: comm.all_reduce(comm.device.full(1, 1)).numpy().item(), 2) == [2, 2]
+
+
+class EndsRankZero:
+    """An argument that cannot be unpickled on rank 0, which therefore never makes the root info."""
+
+    def __reduce__(self):
+        return eval, ("1 / (__import__('multiprocessing').current_process().name != 'npurt rank 0')",)
+
+
+def test_a_failure_of_rank_zero_before_it_makes_the_root_info_is_the_one_raised(npurt_runtime):
+    with pytest.raises(Exception, match="division by zero"):
+        npurt.spawn(lambda comm, argument: None, 2, args=(EndsRankZero(),))
