@@ -36,6 +36,7 @@ from npurt.driver._label import (
     join_names,
 )
 from npurt.driver._thread import mark_driver_thread
+from npurt.driver._warn import warn_at
 
 __all__ = [
     "CHIPS",
@@ -78,6 +79,7 @@ __all__ = [
     "load_driver",
     "load_driver_class",
     "mark_driver_thread",
+    "warn_at",
     "widen",
     "widen_scaled",
 ]

@@ -1,7 +1,8 @@
 """Operations, enqueue, waits, vector clocks, lifetimes and observers. Internal."""
 
+from npurt.driver import warn_at
 from npurt.engine._allocation import Allocation, Owner
-from npurt.engine._call_site import annotation, call_site, warn_at
+from npurt.engine._call_site import annotation, call_site
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState

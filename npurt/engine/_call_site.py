@@ -1,4 +1,4 @@
-"""Finding the user's call stack, and issuing warnings there."""
+"""Finding the user's call stack."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import itertools
 import os
 import sys
 import traceback
-import warnings
 from contextvars import ContextVar
 from types import CodeType, FrameType
 
@@ -119,12 +118,3 @@ def raising_site(error: BaseException) -> Site | None:
         and not (frame.f_globals.get("__package__") or "").startswith("npurt_")
     ]
     return sites[-1] if sites else None
-
-
-def warn_at(site: Site, message: str, category: type[Warning]) -> None:
-    """Issue a warning that filters see as coming from `site`. By Python's default, a repeat of it is not shown."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename != site[0] and frame.f_back is not None:
-        frame = frame.f_back
-    module, registry = str(frame.f_globals.get("__name__")), frame.f_globals.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, site[0], site[1], module, registry)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npurt._threads import critical, uninterruptible
-from npurt.driver import Driver
-from npurt.engine._call_site import call_site, warn_at
+from npurt.driver import Driver, warn_at
+from npurt.engine._call_site import call_site
 from npurt.engine._stream_state import StreamState
 from npurt.errors import PortabilityWarning, UnsupportedError
 
