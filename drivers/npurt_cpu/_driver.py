@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+from functools import partial
 
 from npurt.config import Settings
 from npurt.driver import (
@@ -25,6 +26,7 @@ from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
+from npurt_cpu.comm.first_contact import ClockedStream, FirstContactChecker
 from npurt_cpu.memory import Memory, PinnedMemory
 from npurt_cpu.transport import (
     RendezvousServer,
@@ -66,8 +68,13 @@ class CpuDriver(Driver):
         self._uncleared: dict[Label, Fault] = {}
         """The failures that have not been raised to the program yet, by the operation that failed."""
         self._detector = DeadlockDetector()
+        self._first_contact = FirstContactChecker(self._detector)
         self._transports: dict[str, Transport] = {}
         self._servers: set[RendezvousServer] = set()
+
+    @property
+    def _is_named_chip(self) -> bool:
+        return self.settings.cpu_chip != "generic"
 
     def device_count(self) -> int:
         return len(self._physical)
@@ -102,7 +109,8 @@ class CpuDriver(Driver):
         ctypes.memmove(target, source, nbytes)
 
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> CpuStream:
-        stream = CpuStream(device, name, on_failure, self._uncleared, self._memories)
+        make = partial(ClockedStream, self._first_contact) if self._is_named_chip else CpuStream
+        stream = make(device, name, on_failure, self._uncleared, self._memories)
         self._detector.streams[stream.native_handle] = stream
         return stream
 
@@ -131,20 +139,27 @@ class CpuDriver(Driver):
             transport = self._transport(root.transport)
         except TransportUnavailableError as error:
             raise CommError(f"rank {member.rank} {error}") from error.__cause__
-        connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
         identity = hashlib.sha256(root.token).hexdigest()[:12]  # the same on every rank, without revealing the token
         if not isinstance(label, JoinLabel):  # a driver that wraps this one may have made its own
             label = JoinLabel(label.name, label.site, Group(member.name), "the timeout")
+        is_watched = self._is_named_chip and member.size > 1 and not transport.comm_class.spans_hosts
+        if is_watched:
+            self._first_contact.note_join(identity, member, label)
+        connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
         endpoint = Endpoint(identity, member, label, connection.mailbox, self._detector)
         self._detector.add(endpoint, connection.peer_graph_files)
         self._detector.note_user(member.device)
-        return transport.comm_class(endpoint, self.virtual_memory(member.device), self._detector)
+        comm = transport.comm_class(endpoint, self.virtual_memory(member.device), self._detector)
+        if is_watched:
+            comm.watcher = self._first_contact.watch(endpoint, connection.peer_graph_files)
+        return comm
 
     def close(self) -> None:
         for server in list(self._servers):
             server.close()
         for transport in list(self._transports.values()):
             transport.close()
+        self._first_contact.close()
         self._detector.close()
 
     def _transport(self, name: str) -> Transport:

@@ -38,7 +38,7 @@ _tickets = itertools.count(1)
 
 host_waits: dict[int, Wait] = {}
 """What each blocked host thread is waiting for, by thread identity. The deadlock detector reads it."""
-_SHORT_WAIT = 5.0
+SHORT_WAIT_SECONDS = 5.0
 """A host wait with a timeout of at most this many seconds will soon end by itself, so it is not part of a deadlock."""
 
 
@@ -206,7 +206,7 @@ class CpuStream(DriverStream):
         thread = threading.get_ident()
         outer = host_waits.get(thread)  # a signal handler may wait inside another wait
         try:
-            if timeout is None or timeout > _SHORT_WAIT:
+            if timeout is None or timeout > SHORT_WAIT_SECONDS:
                 host_waits[thread] = Wait(label, self, ticket, time.monotonic())
             return self.block(ticket, timeout)
         finally:

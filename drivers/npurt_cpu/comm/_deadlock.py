@@ -37,6 +37,8 @@ _REFRESH_SECONDS = 0.2
 _MAX_GRAPH_BYTES = 4 << 20
 _HEADER = struct.Struct("<II")
 """The start of a graph file: the size and CRC-32 of what follows. Readers take no lock, and skip a torn write."""
+GRAPH_FILE_END = _HEADER.size + _MAX_GRAPH_BYTES
+"""The graph never reaches this offset in its file, which is sparse. What follows is the log of `first_contact`."""
 
 
 class Node(NamedTuple):

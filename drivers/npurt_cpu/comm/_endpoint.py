@@ -15,8 +15,9 @@ from npurt_cpu.comm._calls import Call, CallLog, Unfinished
 from npurt_cpu.comm._exit_reason import SHARED_KINDS, ExitReason, shorten
 from npurt_cpu.comm._mailbox import Mailbox, Message
 
-ROUND, OFFER, RECEIPT = range(3)
-"""The kinds of message: a step of a collective, a send whose data is ready, and the confirmation of its receive."""
+ROUND, OFFER, RECEIPT, CLOCK = _KINDS = range(4)
+"""The kinds of message: a step of a collective, a send whose data is ready, the confirmation of its receive, and a
+vector clock for `first_contact`."""
 
 _FAST_WAIT_SECONDS = 0.02
 """How long a wait lasts before it starts to look for failures. Most waits end sooner, and skip that cost."""
@@ -61,7 +62,7 @@ class Endpoint:
         """False where the peers' waits cannot be seen, so that a timeout may be a deadlock."""
         self.peers = [peer for peer in range(member.size) if peer != member.rank]
         self.mailbox = mailbox
-        self.received: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in range(3)]
+        self.received: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in _KINDS]
         """The bodies of the messages that have arrived and not been consumed, by kind and then by sender."""
         self.operations: deque[tuple[CpuStream, Label]] = deque()
         """The operations that are queued and not finished. Only the first can be running."""

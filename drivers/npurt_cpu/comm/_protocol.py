@@ -26,6 +26,7 @@ from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import OFFER, RECEIPT, ROUND, Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
+from npurt_cpu.comm.first_contact import RankWatcher
 from npurt_cpu.memory import Memory
 
 
@@ -46,6 +47,7 @@ class CpuComm(DriverComm):
         self._memory = memory
         self._detector = detector
         self._is_closed = False
+        self.watcher: RankWatcher | None = None
         self._peer_names = [endpoint.group.format_ranks([rank]) for rank in range(endpoint.member.size)]
         endpoint.finds_deadlocks = not self.spans_hosts
 
@@ -70,10 +72,12 @@ class CpuComm(DriverComm):
         return False
 
     def collective(self, stream: CpuStream, work: Collective, label: Label) -> None:
-        self._submit(stream, partial(self._run_collective, work, label), label)
+        run = partial(self._run_collective, work, label)
+        self._submit(stream, self.watcher.collective(stream, work, label, run) if self.watcher else run, label)
 
     def transfer(self, stream: CpuStream, transfers: Sequence[Transfer], label: Label) -> None:
-        self._submit(stream, partial(self._run_transfers, transfers, label), label)
+        run = partial(self._run_transfers, transfers, label)
+        self._submit(stream, self.watcher.transfer(stream, transfers, label, run) if self.watcher else run, label)
 
     def abort(self, reason: str) -> None:
         self._endpoint.leave("failed", reason)
