@@ -80,7 +80,7 @@ def test_queued_work_keeps_a_dropped_pinned_array(device: Device, stream: Stream
 
 def test_the_device_is_usable_after_running_out_of_memory(device: Device) -> None:
     with pytest.raises(npurt.OutOfMemoryError):
-        device.empty(device.mem_info()[1], "uint8")
+        device.empty(device.mem_info()[1] + 1, "uint8")
     assert device.full(2, 3.0).numpy().tolist() == [3, 3]
 
 
