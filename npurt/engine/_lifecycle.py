@@ -48,10 +48,11 @@ def replace_runtime(runtime: Runtime | None) -> Runtime | None:
     return previous
 
 
-def _hook_exit(driver: Driver) -> None:
+def _hook_exit(driver: type[Driver]) -> None:
     """Arrange for `_at_exit` to run where the hook registered at import is skipped, or comes too late.
 
-    It is called when a driver has started. `_at_exit` does nothing the second time.
+    It is called just before a driver starts, so any hook that the driver registers runs first. `_at_exit` does nothing
+    the second time.
     """
     global _hooked_pid, _is_hooked_early
     if not _is_hooked_early and not driver.is_simulator:

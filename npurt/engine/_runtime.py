@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from npurt._threads import critical, this_thread
 from npurt.config import Settings
-from npurt.driver import Capability, Driver, Site
+from npurt.driver import Capability, Driver, Site, load_driver_class
 from npurt.engine._allocation import AllocationTable
 from npurt.engine._cached import locked_cached_property
 from npurt.engine._cleanup import DeferredCleanup
@@ -43,7 +43,7 @@ class CommunicatorRank(Protocol):
 class Runtime:
     """The root of all engine objects. A process has one current runtime, which `fresh_runtime` swaps for a block."""
 
-    def __init__(self, on_start: Callable[[Driver], None]) -> None:
+    def __init__(self, on_start: Callable[[type[Driver]], None]) -> None:
         self.settings = Settings()
         self.lock = threading.RLock()
         """Guards the creation of `services` and of devices, and of their default streams."""
@@ -69,8 +69,8 @@ class Runtime:
 
     @locked_cached_property
     def services(self) -> Services:
+        self._on_start(load_driver_class(self.settings.driver))
         services = Services(self.settings)
-        self._on_start(services.driver)
         self.is_started = True
         return services
 
