@@ -11,6 +11,7 @@ from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._elementwise import queue_elementwise
 from npurt.runtime._kernel import kernel
+from npurt.runtime._not_picklable import NotPicklable
 from npurt.runtime._pinned import (
     PinnedArray,
     empty_pinned,
@@ -21,7 +22,7 @@ from npurt.runtime._pinned import (
     reset_peak_host_memory_stats,
 )
 from npurt.runtime._poison import starts_with_poison
-from npurt.runtime._stream import Event, NotPicklable, Stream, resolve_stream
+from npurt.runtime._stream import Event, Stream, resolve_stream
 from npurt.runtime._values import as_scalar
 
 __all__ = [

@@ -16,7 +16,7 @@ from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describ
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
 from npurt.runtime._host_access import note_view_access
-from npurt.runtime._stream import NotPicklable
+from npurt.runtime._not_picklable import NotPicklable
 from npurt.runtime._values import check_numeric, convert, from_python, plainly_fits
 
 _B = TypeVar("_B", bound="Buffer")

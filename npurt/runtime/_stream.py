@@ -20,21 +20,10 @@ from npurt.engine import (
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
 from npurt.runtime._array_span import ArraySpan
+from npurt.runtime._not_picklable import NotPicklable
 
 if TYPE_CHECKING:
     from npurt.runtime._device import Device
-
-
-class NotPicklable:
-    """A base for objects that mean nothing in another process, and so refuse to be pickled or copied."""
-
-    __slots__ = ()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"{self!r} cannot be pickled or copied: it belongs to this process. Between processes, pass "
-            "plain values, such as x.numpy() for an array"
-        )
 
 
 class Event(NotPicklable):
