@@ -18,6 +18,7 @@ from npurt.comm import Batch, Communicator, RootInfo, Work
 from npurt.engine import observer_factories as _observer_factories
 from npurt.errors import (
     AbortedError,
+    CaptureError,
     ClosedError,
     CommError,
     CommOrderWarning,
@@ -44,6 +45,7 @@ from npurt.runtime import (
     Array,
     Device,
     Event,
+    Graph,
     PinnedArray,
     Stream,
     device_count,
@@ -63,6 +65,7 @@ __all__ = [
     "AbortedError",
     "Array",
     "Batch",
+    "CaptureError",
     "ClosedError",
     "CommError",
     "CommOrderWarning",
@@ -74,6 +77,7 @@ __all__ = [
     "Device",
     "DriverError",
     "Event",
+    "Graph",
     "KernelError",
     "MismatchError",
     "NpurtError",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 __all__ = [
     "AbortedError",
+    "CaptureError",
     "ClosedError",
     "CommError",
     "CommOrderWarning",
@@ -72,6 +73,10 @@ class OutOfMemoryError(NpurtError):
 
 class ClosedError(NpurtError):
     """The object was closed or freed, or belongs to a runtime that has ended."""
+
+
+class CaptureError(NpurtError):
+    """A graph's capture or replay breaks one of the rules for those. The streams stay usable."""
 
 
 class KernelError(NpurtError):

@@ -15,8 +15,9 @@ class Interrupter:
 
     def __call__(self, function, *args, **kwargs):
         unraisable_hook, sys.unraisablehook = sys.unraisablehook, lambda details: None  # for an interrupted finalizer
+        profile = self._profile  # CPython 3.11 can call it after dropping its own reference
         try:
-            sys.setprofile(self._profile)
+            sys.setprofile(profile)
             return function(*args, **kwargs)
         except KeyboardInterrupt:
             return None

@@ -120,3 +120,19 @@ def close_unseen(stream):
     """Close a stream as dropping it does, but now. Unlike `close`, it orders nothing that the program does next."""
     stream._state.drain()
     stream._state.release()
+
+
+def count_calls(function):
+    """Return how many Python and C calls this thread makes in `function`: a cost that load cannot change."""
+    count = 0
+
+    def profile(frame, event, argument):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    sys.setprofile(profile)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count

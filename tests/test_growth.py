@@ -1,7 +1,6 @@
 """Time and memory are linear in the work. Time is judged by counting calls, which load cannot change."""
 
 import gc
-import sys
 import tracemalloc
 import weakref
 
@@ -11,22 +10,7 @@ import pytest
 import npurt
 from npurt import ops
 from npurt.testing import fresh_runtime, hold
-from support import close_unseen
-
-
-def count_calls(function):
-    count = 0
-
-    def profile(frame, event, argument):
-        nonlocal count
-        count += event in ("call", "c_call")
-
-    sys.setprofile(profile)
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return count
+from support import close_unseen, count_calls
 
 
 def bytes_kept(function):

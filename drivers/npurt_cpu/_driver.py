@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+from collections.abc import Callable
 from functools import partial
 
 from npurt.config import Settings
@@ -16,6 +17,7 @@ from npurt.driver import (
     Driver,
     DriverComm,
     FailureHandler,
+    GraphWork,
     Group,
     JoinLabel,
     Label,
@@ -24,6 +26,7 @@ from npurt.driver import (
 )
 from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
+from npurt_cpu._graph import CpuGraph
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
 from npurt_cpu.comm.first_contact import ClockedStream, FirstContactChecker
@@ -113,6 +116,11 @@ class CpuDriver(Driver):
         stream = make(device, name, on_failure, self._uncleared, self._memories)
         self._detector.streams[stream.native_handle] = stream
         return stream
+
+    def create_graph(
+        self, device: int, work: GraphWork, branches: int, create_stream: Callable[[], CpuStream], label: Label
+    ) -> CpuGraph:
+        return CpuGraph(device, work, [create_stream() for _ in range(branches - 1)])
 
     def resume(self, label: Label) -> None:
         if label in self._uncleared:

@@ -254,9 +254,14 @@ class CpuStream(DriverStream):
             elif not self._is_closed:
                 function()
         except BaseException as error:
-            self._uncleared[label] = fault = Fault(label, error)
-            self._poison(ticket, fault)
-            self._on_failure(label, error)
+            self.fail(label, error, self._on_failure)
+
+    def fail(self, label: Label, error: BaseException, on_failure: FailureHandler) -> Fault:
+        """Report that the running task has failed, and poison the tasks behind it."""
+        self._uncleared[label] = fault = Fault(label, error)
+        self._poison(self.done + 1, fault)
+        on_failure(label, error)
+        return fault
 
     def _poison(self, ticket: int, fault: Fault) -> None:
         if fault not in self._poisoning:

@@ -110,6 +110,7 @@ class OperatorCall:
         The window and the run flag are kept alive but not declared as accesses. Flags order their use, which the race
         checker cannot see, so it would report false races.
         """
+        stream_state.check_not_capturing(self.name)
         undeclared = [self.window, self.context, *filter(None, [self.binding.origin])]
         if self.window_state is not None:
             self.window_state.comm._state.check_open()

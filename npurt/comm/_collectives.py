@@ -83,6 +83,8 @@ class CollectiveCall:
             send_counts,
             recv_counts,
         )
+        if capture := self.comm.capture_number(self.stream):
+            work = work._replace(signature=f"{work.signature}, from capture {capture}")
         writes = [recv] if recv else []
         commands: list[Command] = [RunCollective(self.comm.handle, work)]
         if self.op == "avg" and send is not None:

@@ -44,7 +44,7 @@ class CommunicatorState(Resource):
         self.group, self.job_ranks = group, group.job_ranks
         """How messages name it and, if `split` made it, each rank's number in the whole job."""
         self.site, self.creator = call_site(), threading.current_thread()
-        self._order = CallOrder()
+        self._order = CallOrder(self.lock, self.check_open)
         self._window_work: dict[StreamState, RecordedEvent] = {}
         self._own_stream: StreamState | None = None
         self._stream_name = self._unused_stream_name()
@@ -147,9 +147,16 @@ class CommunicatorState(Resource):
         """Queue an operation behind the communicator's previous one, and return the event at its end."""
         with self.lock:
             self.check_open()
-            enqueue(operation, self._order)
-            assert self._order.last is not None
-            return self._order.last
+            end = enqueue(operation, (self._order,))
+            assert end is not None
+            return end
+
+    def capture_number(self, stream: StreamState, peer: int | None = None) -> int:
+        """Return which capture a call on `stream` is in, of those with that peer or else with collectives; or 0.
+
+        HCCL gives each capture links of its own, so ranks must replay the graphs that they captured together.
+        """
+        return 0 if stream.captured is None else self._order.captures[peer] + 1
 
     @critical
     def note_window_work(self, stream: StreamState) -> None:

@@ -78,6 +78,9 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
     sends = [item.peer for item in remote if item.is_send]
     receives = [item.peer for item in remote if not item.is_send]
     operands = [item.span.as_operand("send" if item.is_send else "recv", item.site) for item in items]
+    if stream_state.captured is not None:
+        numbers = (comm.capture_number(stream_state, item.peer) for item in items)
+        operands = [operand._replace(capture=number) for operand, number in zip(operands, numbers, strict=True)]
     comm_info = comm.describe_call(operands, is_collective=False, sends=sends, receives=receives)
     return Operation(name, call_site(), stream_state, reads, writes, commands, comm_info)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from npurt.config import Settings
 from npurt.driver._chips import Chip
 from npurt.driver._comm import DriverComm, Membership
-from npurt.driver._label import Label
+from npurt.driver._label import Label, ReplayLabel
 from npurt.errors import UnsupportedError
 
 SEAM_VERSION = 1
@@ -210,6 +210,29 @@ class DriverStream(ABC):
         """Release the stream without waiting. It is idle, unless the process is failing."""
 
 
+class DriverGraph(ABC):
+    """Work that was recorded once, and can be run many times. `Driver.create_graph` makes one."""
+
+    @abstractmethod
+    def launch(self, stream: Any, label: ReplayLabel) -> None:
+        """Queue one run of the work, which begins after all that `stream` holds and ends before all that it gets later.
+
+        Args:
+            stream: A `DriverStream` of the graph's device.
+            label: The replay. If an operation raises, call `label.on_failure` with `label.of(its label)`.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Release the graph without waiting. No run of it is unfinished, unless the process is failing."""
+
+
+GraphWork = Callable[[Sequence[DriverStream], ReplayLabel | None], None]
+"""Queues a graph's work on the streams that it is given, with the labels of a replay or else those of the capture.
+
+Each stream but the first begins by waiting for another, and the first ends by waiting for them all. It queries nothing.
+"""
+
+
 class VirtualMemory(ABC):
     """Address ranges that are backed with memory one granule at a time, for expandable segments."""
 
@@ -357,6 +380,25 @@ class Driver(ABC):
         Returns:
             A new, idle stream.
         """
+
+    def create_graph(
+        self, device: int, work: GraphWork, branches: int, create_stream: Callable[[], Any], label: Label
+    ) -> DriverGraph | None:
+        """Record work as a graph of the driver's own, without running it. It may block as the work's calls would.
+
+        The runtime has checked the capture, and keeps the work's memory alive for as long as the graph is replayed.
+
+        Args:
+            device: The device's index.
+            work: To be called once, with a stream of the driver's choice for each branch, and `None`.
+            branches: How many streams the work needs.
+            create_stream: Makes a `DriverStream` for the graph alone, which the runtime closes after the graph.
+            label: The capture's name and source line, for error messages.
+
+        Returns:
+            The graph. By default it is `None`, and the runtime then queues the work again for each replay.
+        """
+        return None
 
     def resume(self, label: Label) -> None:  # noqa: B027
         """Stop skipping the work behind a failure, which the runtime is now raising.

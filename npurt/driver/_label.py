@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,6 +117,8 @@ class Operand(NamedTuple):
         shape: Its shape.
         dtype: The type of its elements.
         allocated_at: Where its memory was allocated.
+        capture: For a transfer in a graph, which of the captures with that peer it is in, counting from 1. Otherwise 0.
+            A send matches only a receive with the same number.
     """
 
     name: str
@@ -125,6 +127,7 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     allocated_at: Site
+    capture: int = 0
 
     def __str__(self) -> str:
         return f"the {self.shape} {self.dtype} array allocated at {format_site(self.allocated_at)}"
@@ -146,3 +149,32 @@ class CommLabel(Label):
     def __init__(self, name: str, site: Site, position: int, operands: Sequence[Operand]) -> None:
         super().__init__(name, site, position)
         self.operands = operands
+
+
+class ReplayLabel(CommLabel):
+    """The label of one replay of a graph, or of a captured operation as a part of that replay.
+
+    Args:
+        label: The replay's own label, or the captured operation's.
+        replay: The replay's own label, whose position this takes.
+        on_failure: The `FailureHandler` of the stream that replays. Failures on all of the graph's streams go there.
+    """
+
+    __slots__ = ("on_failure", "replay")
+
+    def __init__(self, label: Label, replay: Label, on_failure: Callable[[Label, BaseException], None]) -> None:
+        super().__init__(
+            label.name, label.site, replay.position, label.operands if isinstance(label, CommLabel) else ()
+        )
+        self.replay = replay
+        self.on_failure = on_failure
+
+    def of(self, captured: Label) -> ReplayLabel:
+        """Make the label under which a captured operation runs, or fails, in this replay.
+
+        Args:
+            captured: The label that the operation was captured with.
+        Returns:
+            A new label, with the operation's name and site.
+        """
+        return ReplayLabel(captured, self.replay, self.on_failure)

@@ -2,11 +2,13 @@
 
 from npurt.driver import warn_at
 from npurt.engine._allocation import Allocation, Owner
+from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import annotation, call_site
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
+from npurt.engine._graph import GraphLabel, GraphState, Replay
 from npurt.engine._hold import hold_stream
 from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
@@ -22,7 +24,7 @@ from npurt.engine._observer import HostAccess, Observer
 from npurt.engine._operation import CommInfo, Operation
 from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
-from npurt.engine._scheduling import CallOrder, enqueue, note_empty_wait, stream_wait
+from npurt.engine._scheduling import enqueue, note_empty_wait, stream_wait
 from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
 from npurt.engine._stream_state import StreamState
@@ -39,6 +41,8 @@ __all__ = [
     "CreateWindow",
     "DeviceState",
     "FailureCursor",
+    "GraphLabel",
+    "GraphState",
     "HostAccess",
     "HostCall",
     "IntervalMap",
@@ -46,6 +50,7 @@ __all__ = [
     "Operation",
     "Owner",
     "RecordedEvent",
+    "Replay",
     "Resource",
     "RunCollective",
     "RunTransfers",

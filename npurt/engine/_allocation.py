@@ -23,6 +23,7 @@ from npurt.errors import ClosedError
 from npurt.memory import HostAllocator
 
 if TYPE_CHECKING:
+    from npurt.engine._capture import CapturedStream
     from npurt.engine._device_state import DeviceState
     from npurt.engine._runtime import Runtime
     from npurt.engine._stream_state import StreamState
@@ -47,11 +48,11 @@ class Allocation:
     __slots__ = (
         "_bytes",
         "_exported",
-        "_freed_at",
         "address",
         "attachment",
         "block",
         "device",
+        "freed_at",
         "history",
         "is_live",
         "nbytes",
@@ -89,7 +90,7 @@ class Allocation:
         """The race checker's record of the accesses to it."""
         self.attachment: object = None
         """State of a higher layer that belongs to this memory and lives as long, such as an AFD window's handle."""
-        self._freed_at: Site | None = None
+        self.freed_at: Site | None = None
         self._bytes: np.ndarray[Any, Any] | None = None
         self._exported: weakref.ref[np.ndarray[Any, Any]] | None = None
 
@@ -98,9 +99,9 @@ class Allocation:
         if self.is_live:
             return
         array = f"this array, allocated at {format_site(self.site)},"
-        if self._freed_at is not None:
+        if self.freed_at is not None:
             raise ClosedError(
-                f"{array} was freed at {format_site(self._freed_at)}; neither it nor its views can be used after that"
+                f"{array} was freed at {format_site(self.freed_at)}; neither it nor its views can be used after that"
             )
         raise ClosedError(
             self.runtime.ended
@@ -120,7 +121,7 @@ class Allocation:
         view = None if self._exported is None else self._exported()
         if view is not None:
             self._exported = weakref.ref(view, lambda _: self.drop())
-        self._freed_at, self.is_live = site, False
+        self.freed_at, self.is_live = site, False
         if view is None:
             self.drop()
 
@@ -168,7 +169,11 @@ class AllocationTable:
         if stream is not None:
             stream.check_open()
         owner = self._register(device, nbytes, site, allocator.free)
-        if nbytes:
+        if nbytes and self._runtime.captures and (pool := self._captured_pool(device, stream)) is not None:
+            allocator.allocate(owner.allocation, pool)
+            self._announce(owner.allocation, owner.allocation.block.address, None)
+            pool.capture.note_allocation(owner.allocation, None if stream is None else pool)
+        elif nbytes:
             allocator.allocate(owner.allocation, stream)
             self._announce(owner.allocation, owner.allocation.block.address, stream)
         return owner
@@ -179,7 +184,16 @@ class AllocationTable:
         if nbytes:
             allocator.allocate(owner.allocation)
             self._announce(owner.allocation, owner.allocation.block.address, None)
+            if (capture := self._runtime.own_capture()) is not None:
+                capture.pinned.append(owner)
         return owner
+
+    def _captured_pool(self, device: DeviceState, stream: StreamState | None) -> CapturedStream | None:
+        """Return what stands for the graph's pool that an allocation comes from, if it is made in a capture."""
+        if stream is not None:
+            return stream.captured
+        capture = self._runtime.own_capture()
+        return capture.idle_pool if capture is not None and capture.device is device else None
 
     @critical
     def add(self, device: DeviceState, address: int, nbytes: int, site: Site, release: Release) -> Owner:

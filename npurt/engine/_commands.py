@@ -4,9 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from npurt.driver import Collective, CopyKind, DriverComm, DriverStream, DriverWindow, Elementwise, Label, Transfer
+from npurt.driver import (
+    Collective,
+    CopyKind,
+    DriverComm,
+    DriverGraph,
+    DriverStream,
+    DriverWindow,
+    Elementwise,
+    Label,
+    ReplayLabel,
+    Transfer,
+)
 
 
 class Copy(NamedTuple):
@@ -49,7 +60,13 @@ class CreateWindow:
         self.nbytes = nbytes
 
 
-Command = Elementwise | HostCall | Copy | RunCollective | RunTransfers | CreateWindow
+class LaunchGraph(NamedTuple):
+    """Run a graph's work once."""
+
+    graph: DriverGraph
+
+
+Command = LaunchGraph | Elementwise | HostCall | Copy | RunCollective | RunTransfers | CreateWindow
 
 
 def launch(command: Command, stream: DriverStream, label: Label) -> None:
@@ -62,6 +79,8 @@ def launch(command: Command, stream: DriverStream, label: Label) -> None:
         stream.copy(*command, label)
     elif isinstance(command, RunCollective):
         command.comm.collective(stream, command.collective, label)
+    elif isinstance(command, LaunchGraph):
+        command.graph.launch(stream, cast("ReplayLabel", label))
     elif isinstance(command, RunTransfers):
         command.comm.transfer(stream, command.transfers, label)
     else:

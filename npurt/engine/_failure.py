@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from npurt._threads import critical
-from npurt.driver import Label, format_callers, format_site
+from npurt.driver import Label, ReplayLabel, format_callers, format_site
 from npurt.engine._call_site import raising_site
 from npurt.engine._clock import Clock, Timestamp
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
@@ -33,6 +33,9 @@ class Failure:
         cause = self.cause
         queued = f"{self.label.name}, queued at {format_site(self.label.site)} on {self.stream}"
         callers = format_callers(self.label.site)
+        if isinstance(self.label, ReplayLabel) and self.label.site is not self.label.replay.site:
+            queued = f"{self.label.name}, captured at {format_site(self.label.site)} and run by the {self.label.replay}"
+            queued += f" on {self.stream}"
         error: NpurtError
         if isinstance(cause, CommError | DriverError):
             error = copy.copy(cause)

@@ -30,8 +30,9 @@ class Hold:
 
     @critical
     def begin(self) -> None:
+        self._stream.check_not_capturing("hold")
         for stream in self._stream.device.streams():
-            if stream.is_open and stream.completed < stream.position:
+            if stream.is_open and stream.captured is None and stream.completed < stream.position:
                 self.earlier_work[stream] = stream.record()
         operation = Operation("hold", self.site, self._stream, (), (), [HostCall(self.gate.get)])
         enqueue(operation)

@@ -89,6 +89,9 @@ class Observer:
         """
         return function
 
+    def for_capture(self) -> Observer | None:
+        """A capture begins. Return what is to hear of its allocations, operations and waits, which run nothing."""
+
     def close(self) -> None:
         """The runtime is ending. Its streams are drained but still open."""
 
@@ -115,4 +118,5 @@ class Observers:
         self.allocated = bound(Observer.allocated)
         self.exported = bound(Observer.exported)
         self.freed = bound(Observer.freed)
+        self.for_capture = bound(Observer.for_capture)
         self.wrap_kernel = bound(Observer.wrap_kernel)

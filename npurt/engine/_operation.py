@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from npurt.driver import Elementwise, Label, Operand, Site
+from npurt.driver import CommLabel, Elementwise, Label, Operand, Site
 from npurt.engine._commands import Command
 
 if TYPE_CHECKING:
@@ -98,6 +98,12 @@ class Operation:
         self.retains = retains
         self.after: RecordedEvent | None = None
         """An event of another stream that it waits for. A refused operation leaves no such wait behind."""
+
+    def make_label(self, position: int) -> Label:
+        """Return what the driver and the observers know it by, once it has a position on its stream."""
+        if self.comm_info is None:
+            return Label(self.name, self.site, position)
+        return CommLabel(self.name, self.site, position, self.comm_info.operands)
 
     @property
     def cost(self) -> Cost:

@@ -18,8 +18,10 @@ from npurt.engine._services import Services
 from npurt.errors import ClosedError, NpurtError, UnsupportedError
 
 if TYPE_CHECKING:
+    from npurt.engine._capture import Capture
     from npurt.engine._hold import Hold
     from npurt.engine._operation import Operation
+    from npurt.engine._resource import Resource
     from npurt.engine._stream_state import StreamState
 
 
@@ -52,9 +54,13 @@ class Runtime:
         self.allocations = AllocationTable(self)
         self.cleanup = DeferredCleanup()
         self.guards: dict[Callable[[Operation], None], int] = {}
-        """Checks that `enqueue` applies to one thread's operations, each with that thread. An open batch has one."""
+        """Checks of one thread's operations, each with that thread. An open batch or capture has one."""
         self.holds: list[Hold] = []
         """The open `hold` blocks, oldest first."""
+        self.captures: dict[int, Capture] = {}
+        """The open `capture` blocks, by thread."""
+        self.graphs: dict[Resource, None] = {}
+        """Those not yet released."""
         self.failures = FailureLog()
         self.portability_warnings: set[str] = set()
         """The chip's refusals that have been warned about."""
@@ -93,6 +99,15 @@ class Runtime:
             raise NpurtError(this_thread.refusal)
         if self.allocations.dropped:
             self.allocations.collect()
+
+    def apply_guards(self, operation: Operation) -> None:
+        for guard, thread in self.guards.copy().items():
+            if thread == threading.get_ident():
+                guard(operation)
+
+    def own_capture(self) -> Capture | None:
+        """Return the capture whose block this thread is in, if there is one."""
+        return self.captures.get(threading.get_ident()) if self.captures else None
 
     def require(self, capability: Capability, purpose: str) -> None:
         """Raise `UnsupportedError` unless the driver declares `capability`."""

@@ -6,11 +6,13 @@ its failure to the user's line, and shows it to the race checker and the tracer.
 
 from __future__ import annotations
 
-import threading
+from collections.abc import Sequence
 
 from npurt._threads import critical
-from npurt.driver import CommLabel, Label
+from npurt.driver import Label
+from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import call_site
+from npurt.engine._capture import CapturedStream, capture_of
 from npurt.engine._clock import RecordedEvent
 from npurt.engine._commands import launch
 from npurt.engine._observer import Observers
@@ -22,40 +24,30 @@ _NO_OBSERVERS = Observers(())
 _MANY_STREAMS = 16
 
 
-class CallOrder:
-    """Makes operations run in the order of their calls, whatever their streams, as a communicator's must.
-
-    Its user must keep two threads from queueing with it at once.
-    """
-
-    def __init__(self) -> None:
-        self.last: RecordedEvent | None = None
-        """The end of the latest operation, which the next one waits for."""
-
-
 @critical
-def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed: bool = True) -> None:
-    """Queue an operation on its stream, within a public call that has passed `Runtime.enter`.
+def enqueue(
+    operation: Operation, orders: Sequence[CallOrder] = (), *, is_observed: bool = True
+) -> RecordedEvent | None:
+    """Queue an operation on its stream, or add it to that stream's capture, in a call that has passed `Runtime.enter`.
 
-    It does not block, unless the driver does. With `order`, the operation runs after `order.last`, and an event
-    recorded at its end becomes the new one. npurt's own housekeeping is not `is_observed`.
+    It does not block, unless the driver does. With `orders`, the operation runs after the `last` of each, and the event
+    at its end is returned and becomes the new one. npurt's own housekeeping is not `is_observed`.
     """
     stream = operation.stream
     runtime = stream.runtime
+    if runtime.captures and (capture := capture_of(operation)) is not None:
+        return capture.add(operation, orders)
     observers = runtime.services.observers if is_observed else _NO_OBSERVERS
-    waits = () if order is None and operation.after is None else _waits_of(operation, order)
+    waits = _waits_of(operation, orders) if orders or operation.after is not None else ()
     with stream.lock:
         stream.check_open()
         position, clock = stream.position + 1, stream.clock
         for recorded in waits:
             clock = stream.clock_after(recorded.timestamp, clock)
-        if operation.comm_info is None:
-            label = Label(operation.name, operation.site, position)
-        else:
-            label = CommLabel(operation.name, operation.site, position, operation.comm_info.operands)
+        label = operation.make_label(position)
         operation.label, operation.clock, operation.later_failures = label, clock, runtime.failures.end
         if runtime.guards:
-            _apply_guards(operation)
+            runtime.apply_guards(operation)
         for hook in observers.check:
             hook(operation)
         is_launching = has_launched = False
@@ -78,8 +70,7 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
                 launch(command, stream.handle, label)
                 has_launched = True
             stream.clock, stream.position = clock, position
-            if order is not None:
-                order.last = stream.record_while_locked()
+            end = _advance(orders, stream) if orders else None
             for hook in observers.queued:
                 hook(operation)
         except BaseException as error:
@@ -87,31 +78,36 @@ def enqueue(operation: Operation, order: CallOrder | None = None, *, is_observed
             # The driver has nothing only if it refused the first command. After Ctrl-C, it may have any of them.
             if has_launched or (is_launching and not isinstance(error, NpurtError)):
                 stream.clock = clock
-                if order is not None:
-                    order.last = stream.record_while_locked()
+                if orders:
+                    _advance(orders, stream)
                 for hook in observers.interrupted:
                     hook(operation)
             raise
         if waits:
             stream.drop_closed_from_clock()
+        return end
 
 
-def _waits_of(operation: Operation, order: CallOrder | None) -> list[RecordedEvent]:
+def _advance(orders: Sequence[CallOrder], stream: StreamState) -> RecordedEvent:
+    end = stream.record_while_locked()
+    for order in orders:
+        order.last = end
+    return end
+
+
+def _waits_of(operation: Operation, orders: Sequence[CallOrder]) -> list[RecordedEvent]:
     """Return the events of other streams that an operation must wait for."""
-    events = (operation.after, None if order is None else order.last)
+    events = [operation.after, *[order.last for order in orders]]
     return [event for event in events if event is not None and event.timestamp.stream is not operation.stream]
-
-
-def _apply_guards(operation: Operation) -> None:
-    for guard, thread in operation.stream.runtime.guards.copy().items():
-        if thread == threading.get_ident():
-            guard(operation)
 
 
 @critical
 def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
     """Hold back the stream's later work until a recorded event. It does not block the host."""
     source = recorded.timestamp.stream
+    if (branch := source if isinstance(source, CapturedStream) else stream.captured) is not None:
+        branch.capture.wait(stream, recorded)
+        return
     if source.device is not stream.device:
         raise ValueError(
             f"{stream} cannot wait for {source}: waits do not cross devices; synchronize the other one on the host "

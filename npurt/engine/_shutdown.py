@@ -48,6 +48,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
     try:
         if cause is None:
             # A peer that waits on an idle communicator should hear at once that nothing more will come.
+            release([graph.release for graph in list(runtime.graphs) if graph.is_idle()])
             release([comm.release for comm in list(runtime.communicators) if comm.is_idle()])
             timeout = 0.0
             with collecting_errors():
@@ -64,6 +65,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
 
     lost += _take_failures(runtime)
     release([observer.close for observer in runtime.services.started_observers])
+    release([graph.release for graph in list(runtime.graphs)])
     release([comm.release for comm in list(runtime.communicators)])
     if is_idle:
         release([lambda: _free_memory(runtime)])

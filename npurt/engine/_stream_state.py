@@ -17,6 +17,7 @@ from npurt.engine._waits import Waitable
 from npurt.errors import ClosedError
 
 if TYPE_CHECKING:
+    from npurt.engine._capture import CapturedStream
     from npurt.engine._device_state import DeviceState
 
 _serials = itertools.count(1)
@@ -25,7 +26,9 @@ _serials = itertools.count(1)
 class StreamState(Resource):
     """One stream, behind an `npurt.Stream` or inside a communicator. Its lock keeps positions in the driver's order."""
 
-    def __init__(self, device: DeviceState, driver: Driver, name: str | None) -> None:
+    is_captured = False
+
+    def __init__(self, device: DeviceState, driver: Driver | None, name: str | None) -> None:
         super().__init__(device.runtime)
         self.device = device
         self.serial = next(_serials)
@@ -50,7 +53,10 @@ class StreamState(Resource):
         """Whether the user reaches it only through `Work` objects."""
         self._fences: deque[tuple[int, DriverEvent]] = deque()
         """Events that `has_completed` recorded to learn how far the work is, with their positions."""
-        self.handle = driver.create_stream(device.index, self.name, self._note_failure)
+        self.captured: CapturedStream | None = None
+        """While the stream is in a capture: what takes its work, allocations, events and waits in its place."""
+        if driver is not None:
+            self.handle = driver.create_stream(device.index, self.name, self.note_failure)
 
     def __str__(self) -> str:
         return f"stream {self.name!r} of device {self.device.index}"
@@ -65,6 +71,11 @@ class StreamState(Resource):
         if self.is_closed:
             self.check_open()
 
+    def check_not_capturing(self, name: str) -> None:
+        """Raise `CaptureError` if the stream is in a capture. `name` is the user's call, which needs it to run."""
+        if self.captured is not None:
+            self.captured.capture.refuse(name, f"needs the work of {self}, which is only being recorded")
+
     def take_position(self) -> int:
         """Use up the next position without queueing anything, for an allocation on this stream."""
         with self.lock:
@@ -78,6 +89,8 @@ class StreamState(Resource):
     @critical
     def record(self, timing: bool = False) -> RecordedEvent:
         """Record an event at the end of what is queued."""
+        if self.captured is not None:
+            return self.captured.record()
         with self.lock:
             self.check_not_closed()
             return self.record_while_locked(timing)
@@ -142,6 +155,9 @@ class StreamState(Resource):
                 pass
         return position <= self.completed
 
+    def can_release(self, position: int) -> bool:
+        return self.has_completed(position)
+
     def note_completed(self, position: int) -> None:
         if position > self.completed:
             self.completed = position
@@ -185,5 +201,5 @@ class StreamState(Resource):
                 self.handle.close()
         self.forget_synchronized()
 
-    def _note_failure(self, label: Label, error: BaseException) -> None:
+    def note_failure(self, label: Label, error: BaseException) -> None:
         self.failures[Failure(label, self, error)] = None

@@ -28,6 +28,7 @@ def host_wait(name: str, timestamp: Timestamp, handle: Waitable, timeout: float 
 def wait_for_result(name: str, operation: Operation) -> None:
     """Wait for a queued operation whose result the call is about to return, and raise unless it ran."""
     stream = operation.stream
+    stream.check_not_capturing(name)
     host_wait(name, stream.now(), stream.handle)
     operation.later_failures.raise_if_skipped(Timestamp(stream, operation.label.position, operation.clock))
 

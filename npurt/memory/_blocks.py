@@ -28,11 +28,18 @@ class StreamProgress(Protocol):
     @property
     def is_open(self) -> bool: ...
 
+    @property
+    def is_captured(self) -> bool:
+        """Whether it is a part of a graph, whose replays use its pools again and again."""
+
     def follows(self, other: StreamProgress, position: int) -> bool:
         """Return whether work queued here from now on runs after that position of `other`."""
 
     def has_completed(self, position: int) -> bool:
         """Return whether the work up to `position` is done. Never blocks."""
+
+    def can_release(self, position: int) -> bool:
+        """Return whether the driver may have back the free memory that the work up to `position` used."""
 
     def drain_unless_held(self) -> Site | None:
         """Block until the work queued so far is done, or return the site of this thread's `hold` that stops it."""
@@ -96,7 +103,7 @@ class Block(Extent):
     def is_idle(self) -> bool:
         """Whether no queued work uses this free block, so that the driver may have it back."""
         stream = self.pool.stream
-        return stream is None or stream.has_completed(self.busy_until)
+        return stream is None or stream.can_release(self.busy_until)
 
     def onwards(self) -> Iterator[Block]:
         """Iterate over this block and those behind it in its segment."""

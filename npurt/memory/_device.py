@@ -278,7 +278,8 @@ class DeviceAllocator(Allocator):
         for pool in pools:
             before = self._ledger.reserved_bytes.current
             self._release_idle([pool])
-            self._stranded.count(before - self._ledger.reserved_bytes.current)
+            if pool.stream is not None and not pool.stream.is_captured:
+                self._stranded.count(before - self._ledger.reserved_bytes.current)
 
     def _collect_garbage(self) -> Steps:
         """Release the older free large segments while more is reserved than `garbage_collection_threshold`."""

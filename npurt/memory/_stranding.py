@@ -37,7 +37,7 @@ class StrandedCache:
 
     def count(self, nbytes: int) -> None:
         """Count what one pool gave back. torch_npu cycles through 32 streams, so small amounts never add up there."""
-        if nbytes >= self._capacity // 256:
+        if nbytes >= max(self._capacity // 256, 20 * MIB):
             self._streams += 1
             self._bytes += nbytes
 

@@ -80,4 +80,6 @@ def _write(stack: _Stack, indent: int) -> str:
 def _pool_name(stream: StreamProgress | None) -> str:
     if stream is None:
         return "for allocations without stream="
+    if stream.is_captured:
+        return f"kept for {'a' if stream.is_open else 'a closed'} graph of stream {stream.name!r}"
     return f"on {'stream' if stream.is_open else 'closed stream'} {stream.name!r}"

@@ -10,6 +10,7 @@ from npurt.runtime._buffer import Buffer, wrap
 from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._elementwise import queue_elementwise
+from npurt.runtime._graph import Graph
 from npurt.runtime._kernel import kernel
 from npurt.runtime._not_picklable import NotPicklable
 from npurt.runtime._pinned import (
@@ -31,6 +32,7 @@ __all__ = [
     "Buffer",
     "Device",
     "Event",
+    "Graph",
     "NotPicklable",
     "PinnedArray",
     "Stream",

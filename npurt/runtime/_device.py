@@ -144,6 +144,8 @@ class Device:
             NpurtError: Some of the work failed; a `KernelError`, for instance. Each call raises one failure.
         """
         state, timeout = self._enter(), as_timeout(timeout)
+        for stream_state in state.streams() if state.runtime.captures else ():
+            stream_state.check_not_capturing("Device.synchronize")
         started = time.monotonic()
         timestamps = [stream_state.now() for stream_state in state.streams()]
         for timestamp in timestamps:
@@ -394,5 +396,8 @@ def _create_stream(device: DeviceState, name: str | None) -> Stream:
 
 def _initialize(span: ArraySpan, values: np.ndarray[Any, Any]) -> None:
     """Fill a new array from the host, and tell the race checker that it has been written."""
+    if (capture := span.runtime.own_capture()) is not None:
+        fix = "make the array before the block, or capture the fill by passing stream="
+        capture.refuse("a blocking write", "would happen now and in no replay", fix)
     span.note_host_access("initialization", is_write=True)
     write_now(span, values)

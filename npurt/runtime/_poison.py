@@ -30,12 +30,12 @@ def poison(span: ArraySpan, stream: StreamState | None = None) -> None:
     """Poison a new allocation, if the checker is on. To the checker and the trace, the memory stays unwritten.
 
     A block from the pool of `stream` may still be in use by earlier work there, so its poison is queued behind that
-    work. An idle stream has no such work, and stays idle.
+    work. An idle stream has no such work and stays idle, and nor has a graph that is being captured.
     """
     runtime = span.runtime
     if not span.nbytes or not runtime.services.is_checked:
         return
-    if stream is not None and not stream.handle.query():
+    if stream is not None and stream.captured is None and not stream.handle.query():
         _queue_poison(span, stream)
     elif span.device is None or runtime.services.has_host_access:
         _write(_pieces(span, _PATTERN_ADDRESS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn, cast
 
 from typing_extensions import Self
@@ -20,6 +21,7 @@ from npurt.engine import (
 from npurt.errors import ClosedError
 from npurt.runtime._arguments import as_timeout, describe
 from npurt.runtime._array_span import ArraySpan
+from npurt.runtime._graph import Graph, capture_graph
 from npurt.runtime._not_picklable import NotPicklable
 
 if TYPE_CHECKING:
@@ -169,7 +171,8 @@ class Stream(NotPicklable):
         Read it again for each launch. Work launched on it runs after all that was queued before the read, and to
         ensure that, a driver that holds work back behind a Python kernel may block here until it has submitted it.
         """
-        return self._enter().handle.native_handle
+        self._enter().check_not_capturing("native_handle")
+        return self._state.handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:
         """Record an event at the end of the work queued so far. The call does not block.
@@ -240,6 +243,7 @@ class Stream(NotPicklable):
             ClosedError: The stream is closed.
         """
         stream_state = self._enter()
+        stream_state.check_not_capturing("Stream.query")
         return host_query(stream_state.now(), stream_state.handle)
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -254,7 +258,40 @@ class Stream(NotPicklable):
             ClosedError: The stream is closed.
         """
         self._state.check_not_closed()
+        self._state.check_not_capturing("Stream.synchronize")
         host_wait("Stream.synchronize", self._state.now(), self._state.handle, as_timeout(timeout))
+
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Record this stream's work inside a `with` block as a `Graph`, instead of running it.
+
+        Another stream joins the capture by waiting for this one, and this one must wait for it before the block ends.
+        What the block allocates comes from a pool that the graph owns. Entering the block does not block. Leaving it
+        may, if the graph communicates and the vendor's library connects to the peers.
+
+        Returns:
+            A context manager that gives the graph, which can be replayed once the block has ended.
+
+        Raises:
+            CaptureError: In the block, the host waits for or queries captured work or the device, makes a blocking
+                copy, waits for work outside the capture, or begins another. At its end, a stream has not joined back.
+                The graph is then closed, and the streams are usable.
+            ClosedError: The stream is closed.
+
+        Example:
+            >>> device = npurt.Device(0)
+            >>> stream, x = device.create_stream(), device.zeros(1)
+            >>> with stream.capture() as graph:
+            ...     _ = ops.add(x, 1, out=x, stream=stream)
+            >>> for _ in range(3):
+            ...     graph.replay()
+            >>> x.numpy(stream=stream).tolist()
+            [3.0]
+        """
+
+        def resolve(stream: Stream | None) -> StreamState:
+            return resolve_stream("replay", self if stream is None else stream, (), self._state.device)
+
+        return capture_graph(self._enter, resolve)
 
     def close(self) -> None:
         """Refuse new work, block until the queued work is done, and release the stream. Closing twice is harmless.
@@ -267,6 +304,7 @@ class Stream(NotPicklable):
             raise ValueError(
                 f"{self._state} is shared by the whole program and cannot be closed, by close() or by `with`"
             )
+        self._state.check_not_capturing("Stream.close")
         self._state.close("Stream.close")
 
     def _enter(self) -> StreamState:

@@ -147,7 +147,7 @@ class CallLog:
     def refer(self, label: Label, site: Site, operands: Sequence[Operand], peer: int | None = None) -> Reference:
         """Return the reference to one of this rank's calls, for a header that goes to `peer` or else to all."""
         key: tuple[object, ...] = (id(site), label.site)  # npurt makes one object for each distinct stack
-        for name, _, _, shape, dtype, allocated_at in operands:
+        for name, _, _, shape, dtype, allocated_at, _ in operands:
             key += (name, shape, dtype, allocated_at)
         entry = self._numbered.get(key)
         if entry is None:

@@ -11,7 +11,7 @@ from npurt.driver import join_names
 from npurt.errors import MismatchError
 from npurt_cpu.comm._calls import Call, CallLog, Reference, first_and_last
 
-_SIGNATURE = re.compile(r"(.*?)(?: of (?:(\d+) x )?(\w+))?(?:, op=(\w+))?(?:, root=(\d+))?")
+_SIGNATURE = re.compile(r"(.*?)(?: of (?:(\d+) x )?(\w+))?(?:, op=(\w+))?(?:, root=(\d+))?(?:, from capture \d+)?")
 _ARGUMENTS = ("element count", "dtype", "op", "root")
 """What the groups of `_SIGNATURE` hold, after the first."""
 
@@ -52,6 +52,11 @@ def _advice(headers: Sequence[Header], *, is_one_place: bool) -> str:
         return (
             "A communicator's operations run in call order, so a collective cannot overtake a transfer. Make the "
             "matching send or receive before the collective, or the collective first on both ranks."
+        )
+    if len({header.signature.partition(", from capture ")[2] for header in headers}) > 1:
+        return (
+            "Captured communication matches only its twin from the same capture, counted in the order in which each "
+            "rank made them. Have all ranks replay the graph from one capture, or none of them."
         )
     matches = filter(None, (_SIGNATURE.fullmatch(header.signature) for header in headers))
     names, *arguments = map(set, zip(*(match.groups() for match in matches), strict=True))

@@ -20,6 +20,7 @@ import numpy as np
 
 from npurt.driver import Collective, DriverComm, Label, Transfer, format_callers
 from npurt.errors import AbortedError, CommError
+from npurt_cpu._graph import RecordingStream
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm._calls import Unfinished, operands_of
 from npurt_cpu.comm._deadlock import DeadlockDetector
@@ -31,9 +32,9 @@ from npurt_cpu.memory import Memory
 
 
 @functools.lru_cache(maxsize=1024)
-def _contents(size: int, dtype: np.dtype[Any]) -> str:
+def _contents(size: int, dtype: np.dtype[Any], capture: int) -> str:
     """Describe a buffer in words. The result is cached because `dtype.name` is slow."""
-    return f"{size} x {dtype.name}"
+    return f"{size} x {dtype.name}" + (f", from capture {capture}" if capture else "")
 
 
 class CpuComm(DriverComm):
@@ -92,16 +93,24 @@ class CpuComm(DriverComm):
 
     def _submit(self, stream: CpuStream, operation: Callable[[], None], label: Label) -> None:
         """Queue an operation on a stream, and list it in the endpoint until it has finished or been skipped."""
-        endpoint = self._endpoint
+        endpoint, run, skip = self._endpoint, partial(self._run, operation, label), partial(self._skip, label)
+        if isinstance(stream, RecordingStream):
+            stream.enlist_at_replay(self._enlist, label)
+            stream.submit(run, label, skip)
+            return
         self._detector.note_user(stream.device)
         entry, before = (stream, label), stream.queued
         try:
             endpoint.operations.append(entry)
-            stream.submit(partial(self._run, operation, label), label, partial(self._skip, label))
+            stream.submit(run, label, skip)
         except BaseException:  # Ctrl-C may arrive before or after the task is queued
             if stream.queued == before and entry in endpoint.operations:
                 endpoint.operations.remove(entry)
             raise
+
+    def _enlist(self, stream: CpuStream, labels: Sequence[Label]) -> None:
+        self._detector.note_user(stream.device)
+        self._endpoint.operations.extend(zip(itertools.repeat(stream), labels))
 
     def _run(self, operation: Callable[[], None], label: Label) -> None:
         """Run an operation. Any failure ends the communicator, because its ranks are then out of step."""
@@ -178,9 +187,13 @@ class CpuComm(DriverComm):
         receives: dict[int, deque[int]] = {}  # likewise, but only those still to do
         lends_core = transfers[0].is_send and self._borrows_sender_core(transfers[0])
 
+        def describe_contents(index: int) -> str:
+            capture = operands[index].capture if operands else 0
+            return _contents(transfers[index].size, transfers[index].dtype, capture)
+
         def header(index: int, data: object = None) -> Header:
             transfer, own = transfers[index], operands[index : index + 1]
-            contents = _contents(transfer.size, transfer.dtype)
+            contents = describe_contents(index)
             signature = (
                 f"{'send to' if transfer.is_send else 'recv from'} {self._peer_names[transfer.peer]} of {contents}"
             )
@@ -206,7 +219,7 @@ class CpuComm(DriverComm):
                 while waiting and received[OFFER][peer]:
                     index, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
                     transfer = transfers[index]
-                    if offer.contents != _contents(transfer.size, transfer.dtype):
+                    if offer.contents != describe_contents(index):
                         raise disagreement({rank: header(index), peer: offer}, calls)
                     calls.resolve(peer, offer.call)
                     self._fetch(transfer, offer.data)

@@ -9,6 +9,7 @@ from functools import partial
 
 from npurt.debug.checker import _report
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
+from npurt.debug.checker._captured import CaptureChecker
 from npurt.debug.checker._collective_order import CollectiveOrder
 from npurt.debug.checker._freed import FreedArrays
 from npurt.debug.checker._history import History
@@ -22,6 +23,7 @@ from npurt.engine import (
     HostAccess,
     Observer,
     Operation,
+    Replay,
     Span,
     StreamState,
     Timestamp,
@@ -68,6 +70,9 @@ class Checker(Observer):
             if allocation.device is None:
                 with self._lock:
                     self._watches.note_view(allocation, allocation.history, call_site())
+
+    def for_capture(self) -> Observer:
+        return CaptureChecker(Checker(only_warns=self._only_warns))
 
     def check(self, operation: Operation) -> None:
         with self._lock:
@@ -189,6 +194,8 @@ class Checker(Observer):
 
 
 def _warn_if_unwritten(operation: Operation, span: Span, history: History) -> None:
+    if isinstance(operation, Replay) and span.allocation in operation.written_first:
+        return
     for low, high in history.unwritten(span.address, span.address + span.nbytes):
         if not is_suppressed(low, high):
             message = _report.unwritten(operation.label, operation.stream, span, low, high)

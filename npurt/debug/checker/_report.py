@@ -6,7 +6,7 @@ import math
 
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
 from npurt.driver import CommLabel, Label, Site, format_callers, format_site
-from npurt.engine import Allocation, Span, StreamState
+from npurt.engine import Allocation, GraphLabel, Span, StreamState
 from npurt.errors import RaceError
 
 _INDENT = 11
@@ -31,13 +31,19 @@ def _place(stream: StreamState | None, beside: StreamState | None = None) -> str
 
 
 def _describe_access(label: Label, is_write: bool, place: str, address: int | None = None, array: str = "") -> str:
-    """Describe an access with its call stack. For a batch, name the entry that holds `address`."""
+    """Describe an access with its call stack. For a batch or a replay, name the part that holds `address`."""
     entries = [
         f", in its {operand.name} at {format_site(operand.site)}"
         for operand in (label.operands if isinstance(label, CommLabel) and address is not None else ())
         if operand.name == ("recv" if is_write else "send")
         and operand.site != label.site
         and 0 <= (address or 0) - operand.address < math.prod(operand.shape) * operand.dtype.itemsize
+    ]
+    entries += [
+        f", in its captured {operation.label}"
+        for operation in (label.captured if isinstance(label, GraphLabel) and address is not None else ())
+        for span in (operation.writes if is_write else operation.reads)
+        if 0 <= (address or 0) - span.address < span.nbytes
     ]
     verb = "writes" if is_write else "reads"
     return f"{label} {verb} it on {place}{''.join(entries[:1])}{array}{format_callers(label.site, _INDENT + 2)}"

@@ -82,6 +82,8 @@ class KernelChecker(Observer):
     def wrap_kernel(
         self, name: str, site: Site, stream: StreamState, function: Callable[..., object], arguments: dict[Any, Any]
     ) -> Callable[..., object]:
+        if stream.captured is not None:  # a replay is meant to see a container as it is then
+            return function
         watches = self._watch(site, arguments) if arguments else None
 
         def run_checked(*args: Any, **kwargs: Any) -> None:

@@ -23,6 +23,9 @@ _MATCHING = {_COLLECTIVE: _COLLECTIVE, _SEND: _RECEIVE, _RECEIVE: _SEND}
 _Channel = tuple[int, int]
 """A peer, and one of those three. The operations of a channel match those of the peer's matching one in order."""
 
+_serving = threading.local()
+"""On a stream's thread, `stream` is that stream."""
+
 
 class _HostThread:
     """What a host thread has done or waited for."""
@@ -122,6 +125,10 @@ class ClockedStream(CpuStream):
         """Each clock that the stream has had, with the ticket from which it did."""
         super().__init__(*args)
 
+    def _serve(self) -> None:
+        _serving.stream = self
+        super()._serve()
+
     def clock_at(self, ticket: int) -> Clock:
         """Return the clock after a task that has finished."""
         return self._clocks[bisect.bisect_right(self._clocks, ticket, key=lambda entry: entry[0]) - 1][1]
@@ -193,12 +200,10 @@ class RankWatcher:
     def _wrap(
         self, stream: CpuStream, operation: Callable[[], None], channels: Sequence[_Channel], sources: Collection[int]
     ) -> Callable[[], None]:
-        assert isinstance(stream, ClockedStream)
-        return partial(self._run, stream, operation, channels, sources, self._checker.host_thread(stream.device).clock)
+        return partial(self._run, operation, channels, sources, self._checker.host_thread(stream.device).clock)
 
     def _run(
         self,
-        stream: ClockedStream,
         operation: Callable[[], None],
         channels: Sequence[_Channel],
         sources: Collection[int],
@@ -209,6 +214,7 @@ class RankWatcher:
         A clock is posted only when it has changed. It goes ahead of the operation's own messages, so it has arrived
         by the time the peer's operation ends.
         """
+        stream: ClockedStream = _serving.stream  # for a captured operation, it differs from one replay to the next
         endpoint, clock = self._endpoint, stream.advance(host_clock)
         for channel in channels:
             self._counts[channel] += 1
