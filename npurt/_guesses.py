@@ -42,8 +42,8 @@ _GUESSES: dict[str, dict[str, str]] = {
         "Tensor": "use npurt.Array",
         "ones zeros_like ones_like full_like arange rand randn memory_allocated max_memory_allocated memory_reserved "
         "max_memory_reserved mem_get_info get_device_name": "Device.{name}",
-        "add subtract multiply divide": "use npurt.ops.{name}",
-        "sub mul div matmul": "ops.{name}",
+        "add subtract multiply divide matmul": "use npurt.ops.{name}",
+        "sub mul div mm bmm": "ops.{name}",
         "is_available": "use npurt.device_count() > 0",
         "float16 bfloat16 float32 float64 int8 uint8 int16 int32 int64 bool": "give a dtype by name, as in '{name}'",
         "distributed init_process_group": "use npurt.Communicator.from_env(), or npurt.spawn",
@@ -56,7 +56,8 @@ _GUESSES: dict[str, dict[str, str]] = {
         "mul": "use npurt.ops.multiply",
         "div": "use npurt.ops.divide",
         "copy": "use x.copy_from(src)",
-        "matmul mm bmm softmax relu exp sqrt sum mean max cat stack transpose gather": _KERNEL,
+        "mm bmm dot": "use npurt.ops.matmul",
+        "softmax relu exp sqrt sum mean max cat stack transpose gather": _KERNEL,
         "cast(out)": "cast always allocates; use out.copy_from(npurt.ops.cast(x, out.dtype))",
     },
     "Device": {
@@ -108,7 +109,8 @@ _GUESSES: dict[str, dict[str, str]] = {
         "div div_": "use npurt.ops.divide(x, y), with out=x to work in place",
         "T t mT transpose permute swapaxes": "npurt arrays are contiguous; transpose the NumPy view inside a kernel",
         "narrow chunk split select": "take views along the first axis, as in x[i] and x[a:b]",
-        "matmul mm softmax": _KERNEL,
+        "matmul mm bmm dot": "use npurt.ops.matmul(x, y)",
+        "softmax": _KERNEL,
     },
     "PinnedArray": {
         **_BUFFER,

@@ -1,13 +1,14 @@
-"""Element-wise operations that run on the device. Each returns once it is queued.
+"""Element-wise operations and matrix products that run on the device. Each returns once it is queued.
 
-Nothing is broadcast or promoted. A result that an operation allocates is stream-ordered, so another stream must wait
-for the operation's stream before it uses the result.
+Nothing is promoted, and only the batches of `matmul` are broadcast. A result that an operation allocates is
+stream-ordered, so another stream must wait for the operation's stream before it uses the result.
 """
 
 from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
+from npurt.driver import Capability
 from npurt.engine import call_site
 from npurt.runtime import (
     Array,
@@ -16,13 +17,15 @@ from npurt.runtime import (
     allocate_device,
     as_dtype,
     as_scalar,
+    product_shape,
     queue_elementwise,
+    queue_matmul,
     resolve_stream,
     span_of,
     wrap,
 )
 
-__all__ = ["add", "cast", "divide", "fill", "multiply", "subtract"]
+__all__ = ["add", "cast", "divide", "fill", "matmul", "multiply", "subtract"]
 
 _REFUSED_KINDS = {"add": "", "subtract": "b", "multiply": "", "divide": "biu"}
 """The kinds of dtype, in NumPy's letters, that each operation does not take."""
@@ -187,6 +190,51 @@ def divide(a: Array, b: Array | complex, *, out: Array | None = None, stream: St
         [0.5, 1.5]
     """
     return _binary("divide", a, b, out, stream)
+
+
+def matmul(a: Array, b: Array, *, out: Array | None = None, stream: Stream | None = None) -> Array:
+    """Compute the matrix product `a @ b`, as NumPy's `matmul` does. The call returns once the work is queued.
+
+    The last two dimensions are the matrices, and any others are batches, which broadcast. A 1-D `a` is a row and a
+    1-D `b` a column, and the result lacks that dimension. Sums are accumulated in float32, and rounded once.
+
+    Args:
+        a: The left operand: float16, bfloat16 or float32.
+        b: The right operand, of the same dtype.
+        out: The array for the result, separate from `a` and `b`. By default one is allocated on `stream`.
+        stream: The stream to run on. By default, the device's default stream.
+
+    Returns:
+        `out`, or the new array.
+
+    Raises:
+        TypeError: The dtypes differ, or are none of the three.
+        ValueError: The shapes do not fit each other, the devices differ, or `out` overlaps an input.
+        UnsupportedError: The driver has no matrix products, or the chip has none for this dtype.
+        RaceError: Another stream uses one of the arrays, and nothing orders the two.
+
+    Example:
+        >>> a = npurt.Device(0).asarray([[1, 2], [3, 4]], "float16")
+        >>> ops.matmul(a, a).numpy().tolist()
+        [[7.0, 10.0], [15.0, 22.0]]
+    """
+    left, right = span_of("matmul", "a", a), span_of("matmul", "b", b)
+    shape, dtype = product_shape(left, right), left.dtype
+    result = None if out is None else span_of("matmul", "out", out)
+    stream_state = resolve_stream("matmul", stream, (left, right) if result is None else (left, right, result))
+    stream_state.runtime.require(Capability.MATMUL, "matmul")
+    stream_state.device.check_chip("matmul", "matmul", dtype)
+    site = call_site()
+    if result is None:
+        result = allocate_device(stream_state.device, shape, dtype, stream_state, site)
+    elif result.dtype != dtype:
+        raise TypeError(f"matmul: a and b are {dtype} but out is {result.dtype}; they must be the same")
+    elif result.shape != shape:
+        raise ValueError(f"matmul: {left.shape} @ {right.shape} has shape {shape}, but out has {result.shape}")
+    elif result.overlaps(left) or result.overlaps(right):
+        raise ValueError("matmul: out overlaps an input, and a product cannot work in place; use a separate array")
+    queue_matmul(site, stream_state, result, left, right)
+    return wrap(Array, result) if out is None else out
 
 
 def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: Stream | None) -> Array:

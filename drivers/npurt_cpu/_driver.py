@@ -59,6 +59,7 @@ class CpuDriver(Driver):
             Capability.WINDOWS,
             Capability.SKIP_AFTER_FAILURE,
             Capability.DIAGNOSIS,
+            Capability.MATMUL,
         }
     )
 

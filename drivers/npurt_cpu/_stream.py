@@ -27,7 +27,9 @@ from npurt.driver import (
     Elementwise,
     FailureHandler,
     Label,
+    Matmul,
     apply_elementwise,
+    apply_matmul,
     host_bytes,
     mark_driver_thread,
 )
@@ -160,6 +162,9 @@ class CpuStream(DriverStream):
 
     def elementwise(self, work: Elementwise, label: Label) -> None:
         self.submit(partial(apply_elementwise, work), label)
+
+    def matmul(self, work: Matmul, label: Label) -> None:
+        self.submit(partial(apply_matmul, work), label)
 
     def record(self, timing: bool) -> CpuEvent:
         """Return an event for the last task queued. Only a timing event costs a task of its own."""

@@ -11,7 +11,7 @@ from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLab
 from npurt.driver._discovery import driver_names, load_driver, load_driver_class
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
 from npurt.driver._group import Group, JoinLabel
-from npurt.driver._host import address_of, apply_elementwise, host_bytes
+from npurt.driver._host import address_of, apply_elementwise, apply_matmul, host_bytes
 from npurt.driver._interface import (
     SEAM_VERSION,
     Capability,
@@ -24,6 +24,8 @@ from npurt.driver._interface import (
     Elementwise,
     FailureHandler,
     GraphWork,
+    Matmul,
+    Matrices,
     VirtualMemory,
 )
 from npurt.driver._label import (
@@ -64,6 +66,8 @@ __all__ = [
     "Group",
     "JoinLabel",
     "Label",
+    "Matmul",
+    "Matrices",
     "Membership",
     "Operand",
     "ReplayLabel",
@@ -72,6 +76,7 @@ __all__ = [
     "VirtualMemory",
     "address_of",
     "apply_elementwise",
+    "apply_matmul",
     "bfloat16",
     "driver_names",
     "format_callers",

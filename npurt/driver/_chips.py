@@ -7,6 +7,7 @@ from typing import NamedTuple
 _EVERY_OP = frozenset({"sum", "prod", "min", "max"})
 _NO_PROD = _EVERY_OP - {"prod"}
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
+_ONLY_FLOAT16_MATMUL = frozenset({"matmul of bfloat16", "matmul of float32"})
 _UNSIGNED = frozenset({"uint16", "uint32", "uint64"})
 
 
@@ -17,7 +18,7 @@ class Chip(NamedTuple):
         name: The chip's name, such as "A2". See `full_name`.
         reductions: For each dtype's name, the reductions that collectives can do on it.
         missing_dtypes: The names of the dtypes that the chip can neither cast nor do arithmetic on.
-        missing_operations: The operations that the chip lacks for every dtype.
+        missing_operations: The operations that the chip lacks for every dtype or, as in "matmul of float32", for one.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Chip(NamedTuple):
         """Say why the chip cannot run an operation.
 
         Args:
-            operation: An `Elementwise.op`, a `Collective.kind`, or "send/recv".
+            operation: An `Elementwise.op`, a `Collective.kind`, "matmul" or "send/recv".
             dtype: The name of the operands' dtype.
             reduction: The reduction, for a collective that has one. "avg" is allowed wherever "sum" is.
         Returns:
@@ -42,6 +43,8 @@ class Chip(NamedTuple):
         """
         if operation in self.missing_operations:
             return f"{self.full_name} has no {operation}"
+        if f"{operation} of {dtype}" in self.missing_operations:
+            return f"{self.full_name} has no {operation} of {dtype}; cast to float16"
         if reduction is not None:
             op = "sum" if reduction == "avg" else reduction
             if op not in self.reductions.get(dtype, ()):
@@ -65,12 +68,12 @@ CHIPS = {
     "a2": Chip("A2", _A2),
     "a3": Chip("A3", _A2),
     "950": Chip("950", _A2 | _reduces("uint64", "float64")),
-    "910": Chip("910", _BASIC | _reduces("int64"), frozenset({"bfloat16"})),
+    "910": Chip("910", _BASIC | _reduces("int64"), frozenset({"bfloat16"}), _ONLY_FLOAT16_MATMUL),
     "310p": Chip(
         "310P",
         _BASIC | {"int16": frozenset({"sum"})},
         frozenset({"bfloat16"}),
-        frozenset({"broadcast", "reduce", "scatter", "barrier", "send/recv"}),
+        frozenset({"broadcast", "reduce", "scatter", "barrier", "send/recv"}) | _ONLY_FLOAT16_MATMUL,
     ),
 }
 """The known Ascend chips, by lower-case name."""

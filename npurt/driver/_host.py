@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver._interface import Elementwise
+from npurt.driver._dtypes import is_half, widen
+from npurt.driver._interface import Elementwise, Matmul, Matrices
 
 # NumPy 2 keeps its error state in a context variable. Entering a prepared context costs a tenth of `np.errstate`.
 _QUIET = None if np.__version__.startswith("1.") else contextvars.Context()
@@ -78,6 +79,29 @@ def apply_elementwise(work: Elementwise, view: Callable[[int, int], np.ndarray[A
         _run_quietly(np.copyto, out, a.real if drops_imaginary else a, "unsafe")
 
 
+def apply_matmul(work: Matmul) -> None:
+    """Compute a matrix product now, with NumPy's BLAS. Like a device, it overflows without a warning.
+
+    Args:
+        work: The product and its operands, which the host must be able to address.
+    """
+    _run_quietly(_multiply, *(_cached_matrices(operand, work.dtype) for operand in (work.a, work.b, work.out)))
+
+
+def _multiply(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any], out: np.ndarray[Any, Any]) -> None:
+    if out.dtype == np.float32 and out.flags.c_contiguous:
+        np.matmul(_for_blas(a), _for_blas(b), out)
+    else:
+        out[...] = np.matmul(_for_blas(a), _for_blas(b))
+
+
+def _for_blas(matrices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Return float32 matrices whose rows or columns are contiguous. For any others, NumPy may use a slow loop."""
+    if is_half(matrices.dtype):
+        matrices = widen(matrices, np.empty_like(matrices, np.uint32))
+    return matrices if matrices.itemsize in matrices.strides[-2:] else np.ascontiguousarray(matrices)
+
+
 def _run_quietly(function: Callable[..., object], *args: object) -> None:
     """Call a NumPy function with floating-point warnings off, for this call alone."""
     if _QUIET is not None:
@@ -96,3 +120,10 @@ def _array(
 # Making a view costs several times as much as adding small arrays, and a caching allocator hands out the same
 # addresses again and again. A cached view owns nothing, and is touched only while work names its address.
 _cached_host_array = functools.lru_cache(maxsize=4096)(functools.partial(_array, host_bytes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_matrices(operand: Matrices, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    address, shape, strides = operand
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return np.ndarray(shape, dtype, host_bytes(address, last + dtype.itemsize), 0, strides)

@@ -33,6 +33,7 @@ class Capability(enum.Enum):
     WINDOWS = "windows that peers write into"
     SKIP_AFTER_FAILURE = "skipping the work behind a failure"
     DIAGNOSIS = "detection of mismatches, deadlocks and dead peers"
+    MATMUL = "matrix products"
 
 
 class CopyKind(enum.Enum):
@@ -81,6 +82,37 @@ class Elementwise(NamedTuple):
     a: int = 0
     b: int = 0
     scalar: np.ndarray[Any, Any] | None = None
+
+
+class Matrices(NamedTuple):
+    """An operand of `Matmul`: a matrix in its last two dimensions, and a batch of them in any others.
+
+    Args:
+        address: The device address of the first element.
+        shape: From two to six dimensions, none of which is 0.
+        strides: The bytes from one element to the next in each dimension. Each is a positive multiple of the
+            element's size.
+    """
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Matmul(NamedTuple):
+    """A matrix product, `out = a @ b`, whose batches broadcast as in NumPy. Sums are accumulated in float32.
+
+    Args:
+        dtype: The type of all three operands: float16, bfloat16 or float32.
+        a: The left operand, `[..., m, k]`.
+        b: The right operand, `[..., k, n]`.
+        out: The result, `[..., m, n]`. It shares no element with `a` or `b`.
+    """
+
+    dtype: np.dtype[Any]
+    a: Matrices
+    b: Matrices
+    out: Matrices
 
 
 class DriverEvent(ABC):
@@ -166,6 +198,17 @@ class DriverStream(ABC):
             work: The operation and its operands, which have one or more elements.
             label: The operation's name and source line, for error messages.
         """
+
+    def matmul(self, work: Matmul, label: Label) -> None:
+        """Queue a matrix product. Needs `Capability.MATMUL`.
+
+        Args:
+            work: The product and its operands.
+            label: The operation's name and source line, for error messages.
+        Raises:
+            UnsupportedError: The driver has no matrix products.
+        """
+        raise UnsupportedError("this driver has no matrix products")
 
     @abstractmethod
     def record(self, timing: bool) -> DriverEvent:

@@ -15,6 +15,7 @@ from npurt.driver import (
     DriverWindow,
     Elementwise,
     Label,
+    Matmul,
     ReplayLabel,
     Transfer,
 )
@@ -66,7 +67,7 @@ class LaunchGraph(NamedTuple):
     graph: DriverGraph
 
 
-Command = LaunchGraph | Elementwise | HostCall | Copy | RunCollective | RunTransfers | CreateWindow
+Command = LaunchGraph | Elementwise | Matmul | HostCall | Copy | RunCollective | RunTransfers | CreateWindow
 
 
 def launch(command: Command, stream: DriverStream, label: Label) -> None:
@@ -83,5 +84,7 @@ def launch(command: Command, stream: DriverStream, label: Label) -> None:
         command.graph.launch(stream, cast("ReplayLabel", label))
     elif isinstance(command, RunTransfers):
         command.comm.transfer(stream, command.transfers, label)
+    elif isinstance(command, Matmul):
+        stream.matmul(command, label)
     else:
         command.window = command.comm.create_window(stream, command.nbytes, label)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from npurt.driver import CommLabel, Elementwise, Label, Operand, Site
+from npurt.driver import CommLabel, Elementwise, Label, Matmul, Operand, Site
 from npurt.engine._commands import Command
 
 if TYPE_CHECKING:
@@ -110,4 +111,6 @@ class Operation:
         """Its arithmetic and its memory traffic. What a Python kernel computes is unknown, and counts as none."""
         arithmetic = (work for work in self.commands if isinstance(work, Elementwise))
         flops = sum(work.size for work in arithmetic if work.op not in ("fill", "cast"))
+        products = (work for work in self.commands if isinstance(work, Matmul))
+        flops += sum(2 * math.prod(work.out.shape) * work.a.shape[-1] for work in products)
         return Cost(flops, sum(span.nbytes for span in (*self.reads, *self.writes)))

@@ -12,6 +12,7 @@ from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._elementwise import queue_elementwise
 from npurt.runtime._graph import Graph
 from npurt.runtime._kernel import kernel
+from npurt.runtime._matmul import product_shape, queue_matmul
 from npurt.runtime._not_picklable import NotPicklable
 from npurt.runtime._pinned import (
     PinnedArray,
@@ -50,7 +51,9 @@ __all__ = [
     "host_memory_stats",
     "kernel",
     "pin_memory",
+    "product_shape",
     "queue_elementwise",
+    "queue_matmul",
     "read_now",
     "reset_accumulated_host_memory_stats",
     "reset_peak_host_memory_stats",
