@@ -20,6 +20,7 @@ from npurt.runtime import (
     product_shape,
     queue_elementwise,
     queue_matmul,
+    refuse_float8,
     resolve_stream,
     span_of,
     wrap,
@@ -72,7 +73,7 @@ def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
         A new array, allocated on `stream`, even if the dtype is the same.
 
     Raises:
-        TypeError: `x` is not a device array, or npurt does not support the dtype.
+        TypeError: `x` is not a device array, npurt does not support the dtype, or either dtype is float8.
         ValueError: `stream` is of another device.
         UnsupportedError: The chip lacks one of the two dtypes.
         RaceError: Another stream writes `x`, and nothing orders the two.
@@ -82,6 +83,8 @@ def cast(x: Array, dtype: DTypeLike, *, stream: Stream | None = None) -> Array:
         [1, -2]
     """
     span, dtype, site = span_of("cast", "x", x), as_dtype(dtype), call_site()
+    refuse_float8("cast", span.dtype)
+    refuse_float8("cast", dtype)
     stream_state = resolve_stream("cast", stream, (span,))
     stream_state.device.check_chip("cast", "cast", span.dtype)
     stream_state.device.check_chip("cast", "cast", dtype)
@@ -241,6 +244,7 @@ def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: St
     """Check the arguments of a binary operation, allocate its result if there is no `out`, and queue it."""
     first = span_of(op, "a", a)
     dtype = first.dtype
+    refuse_float8(op, dtype)
     if dtype.kind in _REFUSED_KINDS[op]:
         raise TypeError(f"{op} does not take {dtype}; convert with npurt.ops.cast(x, 'float32') first")
     inputs: tuple[ArraySpan, ...]
@@ -266,6 +270,7 @@ def _span_like(op: str, name: str, array: object, first: ArraySpan) -> ArraySpan
     """Return the span of an argument that must have the shape and dtype of the first."""
     span = span_of(op, name, array)
     if span.dtype != first.dtype:
+        refuse_float8(op, span.dtype)
         raise TypeError(f"{op}: a is {first.dtype} but {name} is {span.dtype}; convert one with npurt.ops.cast")
     if span.shape != first.shape:
         raise ValueError(f"{op}: a has shape {first.shape} but {name} has {span.shape}; nothing is broadcast")

@@ -15,7 +15,19 @@ import numpy as np
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.driver import Collective, Elementwise, is_half
 from npurt.engine import Command, Operation, RunCollective, StreamState, call_site, wait_for_result
-from npurt.runtime import Array, ArraySpan, Stream, allocate_device, as_int, describe, resolve_stream, span_of, wrap
+from npurt.runtime import (
+    Array,
+    ArraySpan,
+    Stream,
+    allocate_device,
+    as_int,
+    describe,
+    driver_dtype,
+    refuse_float8,
+    resolve_stream,
+    span_of,
+    wrap,
+)
 
 _OPS = ("sum", "prod", "min", "max", "avg")
 _EMULATED = {"gather": "all_to_all", "split": "all_gather"}
@@ -74,7 +86,7 @@ class CollectiveCall:
         work = Collective(
             self.kind,
             self.name if known is None else _signature(self.name, size, dtype, self.op, self.root),
-            dtype,
+            driver_dtype(dtype),
             size or 0,
             send.address if send and send.size else 0,
             recv.address if recv and recv.size else 0,
@@ -120,6 +132,7 @@ class CollectiveCall:
 def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     if not isinstance(op, str) or op not in _OPS:
         raise ValueError(f"{name}: op must be one of {', '.join(map(repr, _OPS))}, not {describe(op)}")
+    refuse_float8(name, dtype)
     if op != "sum" and dtype.kind in {"avg": "biu", "prod": ""}.get(op, "c"):
         raise TypeError(f"{name}: op={op!r} does not take {dtype}; convert with npurt.ops.cast(x, 'float32') first")
     return op

@@ -16,7 +16,7 @@ from npurt.engine import (
     RunTransfers,
     call_site,
 )
-from npurt.runtime import Array, ArraySpan, Stream, describe, resolve_stream, span_of
+from npurt.runtime import Array, ArraySpan, Stream, describe, driver_dtype, resolve_stream, span_of
 
 
 class Item(NamedTuple):
@@ -73,7 +73,10 @@ def _make_operation(comm: CommunicatorState, name: str, items: Sequence[Item], s
         _check_disjoint(name, items)
     if remote:
         comm.device.check_chip(name, "send/recv", remote[0].span.dtype)
-        transfers = [Transfer(is_send, peer, span.address, span.size, span.dtype) for is_send, peer, span, _ in remote]
+        transfers = [
+            Transfer(is_send, peer, span.address, span.size, driver_dtype(span.dtype))
+            for is_send, peer, span, _ in remote
+        ]
         commands.append(RunTransfers(comm.handle, transfers))
     sends = [item.peer for item in remote if item.is_send]
     receives = [item.peer for item in remote if not item.is_send]

@@ -9,7 +9,7 @@ from npurt._public import publish as _publish
 from npurt.driver._chips import CHIPS, Chip
 from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLabel, Membership, Transfer
 from npurt.driver._discovery import driver_names, load_driver, load_driver_class
-from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_half, widen, widen_scaled
+from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_float8, is_half, widen, widen_scaled
 from npurt.driver._group import Group, JoinLabel
 from npurt.driver._host import address_of, apply_elementwise, apply_matmul, host_bytes
 from npurt.driver._interface import (
@@ -85,6 +85,7 @@ __all__ = [
     "host_bytes",
     "is_below",
     "is_bfloat16",
+    "is_float8",
     "is_half",
     "join_names",
     "load_driver",

@@ -1,4 +1,4 @@
-"""Helpers for float16 and bfloat16. NumPy lacks bfloat16, and converts float16 slowly, one element at a time."""
+"""Helpers for the small floats. NumPy lacks bfloat16 and float8, and converts float16 slowly, an element at a time."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+_FLOAT8_NAMES = ("float8_e4m3fn", "float8_e5m2")
 _SUBNORMAL = np.uint32(1).view(np.float32)
 
 
@@ -30,6 +31,17 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
         Whether it is bfloat16.
     """
     return bool(dtype.type.__name__ == "bfloat16")
+
+
+def is_float8(dtype: np.dtype[Any]) -> bool:
+    """Test for an 8-bit floating-point type, without importing `ml_dtypes`. Drivers get those as uint8.
+
+    Args:
+        dtype: Any NumPy dtype.
+    Returns:
+        Whether it is float8_e4m3fn or float8_e5m2.
+    """
+    return dtype.itemsize == 1 and dtype.type.__name__ in _FLOAT8_NAMES
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:

@@ -3,7 +3,7 @@
 The package itself is internal. Users reach its classes through `npurt`, and the higher layers use its helpers.
 """
 
-from npurt.runtime._arguments import as_dtype, as_int, as_name, as_timeout, describe
+from npurt.runtime._arguments import as_dtype, as_int, as_name, as_timeout, describe, driver_dtype, refuse_float8
 from npurt.runtime._array import Array, span_of
 from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import Buffer, wrap
@@ -45,6 +45,7 @@ __all__ = [
     "as_timeout",
     "describe",
     "device_count",
+    "driver_dtype",
     "driver_name",
     "empty_pinned",
     "host_empty_cache",
@@ -55,6 +56,7 @@ __all__ = [
     "queue_elementwise",
     "queue_matmul",
     "read_now",
+    "refuse_float8",
     "reset_accumulated_host_memory_stats",
     "reset_peak_host_memory_stats",
     "resolve_stream",

@@ -16,11 +16,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt.driver import bfloat16, is_bfloat16
+from npurt.driver import is_bfloat16, is_float8
 from npurt.errors import OutOfMemoryError
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 _MAX_DIMENSIONS = 32
+_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_BYTE = np.dtype(np.uint8)
 
 
 def describe(value: object) -> str:
@@ -84,18 +86,36 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Return a supported dtype in the host's byte order."""
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        return bfloat16()
+    if isinstance(dtype, str) and dtype in _ML_DTYPES:
+        import ml_dtypes  # it is slow to import, so only its users pay
+
+        dtype = getattr(ml_dtypes, dtype)
     try:
         result = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         result = None
-    if result is None or not ((result.kind in "biufc" and result.type.__module__ == "numpy") or is_bfloat16(result)):
+    if result is None or not (
+        (result.kind in "biufc" and result.type.__module__ == "numpy") or is_bfloat16(result) or is_float8(result)
+    ):
         hint = "; a shape is one tuple, as in (2, 3)" if isinstance(dtype, int) else ""
         if type(dtype).__module__ == "torch":
             hint = f"; write {str(dtype).removeprefix('torch.')!r}"
         raise TypeError(
             f"dtype {dtype!r:.80} is not supported; use NumPy's bool, an integer, float or complex type, "
-            f"or 'bfloat16', by name or as a NumPy dtype{hint}"
+            f"or one of {', '.join(map(repr, _ML_DTYPES))}, by name or as a NumPy dtype{hint}"
         )
     return result if result.isnative else result.newbyteorder("=")
+
+
+def driver_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype under which a driver moves or fills elements. Drivers need not know float8."""
+    return _BYTE if is_float8(dtype) else dtype
+
+
+def refuse_float8(name: str, dtype: np.dtype[Any]) -> None:
+    """Raise `TypeError` if an operation that computes is given float8, which most chips can only move."""
+    if is_float8(dtype):
+        raise TypeError(
+            f"{name} does not take {dtype}, which is only for storing, copying and sending; convert it with NumPy's "
+            "astype(), on the host or in a kernel"
+        )

@@ -168,7 +168,7 @@ class Device:
 
         Args:
             shape: An integer, or a tuple of them.
-            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            dtype: A NumPy bool, integer, float or complex dtype, "bfloat16", "float8_e4m3fn" or "float8_e5m2".
             stream: Makes the allocation stream-ordered, like `cudaMallocAsync`, so that memory is reused sooner.
                 Another stream must then wait for this one before it uses the array. By default any stream may use
                 the array at once.
@@ -213,7 +213,7 @@ class Device:
 
         Args:
             shape: An integer, or a tuple of them.
-            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            dtype: A NumPy bool, integer, float or complex dtype, "bfloat16", "float8_e4m3fn" or "float8_e5m2".
             stream: The stream that orders the allocation and the fill. By default the array is filled on return.
 
         Returns:
@@ -237,7 +237,7 @@ class Device:
         Args:
             shape: An integer, or a tuple of them.
             value: The number to fill with. It may be rounded to a floating-point dtype, but is never truncated.
-            dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+            dtype: A NumPy bool, integer, float or complex dtype, "bfloat16", "float8_e4m3fn" or "float8_e5m2".
             stream: The stream that orders the allocation and the fill.
 
         Returns:

@@ -1,7 +1,7 @@
 """DLPack import and export, through NumPy.
 
-NumPy's DLPack support has no bfloat16. Such tensors pass through NumPy as uint16, and the type code in the capsule is
-patched on the way in or out.
+NumPy's DLPack support has neither bfloat16 nor float8. Such tensors pass through NumPy as unsigned integers, and the
+type code in the capsule is patched on the way in or out.
 """
 
 from __future__ import annotations
@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import bfloat16, is_bfloat16
+from npurt.runtime._arguments import as_dtype
 
 CPU_DEVICE = (1, 0)
-_UINT, _BFLOAT = 1, 4
+_UINT = 1
+_TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_TYPE_NAMES = {code: name for name, code in _TYPE_CODES.items()}
 _TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
 _TYPE_CODE_OFFSET = 20  # in a DLTensor: after the data pointer, the device and the number of dimensions
 
@@ -35,19 +37,20 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 def export_capsule(view: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
     """Return a DLPack capsule for `view`. Options that are `None` are left out, since NumPy 1 lacks most of them."""
     options = {key: value for key, value in options.items() if value is not None}
-    if not is_bfloat16(view.dtype):
+    code = _TYPE_CODES.get(view.dtype.type.__name__)
+    if code is None:
         return view.__dlpack__(**options)
-    capsule = view.view(np.uint16).__dlpack__(**options)
-    _type_code(capsule).value = _BFLOAT
+    capsule = view.view(f"u{view.itemsize}").__dlpack__(**options)
+    _type_code(capsule).value = code
     return capsule
 
 
-class _Bfloat16Adapter:
-    """A DLPack producer that wraps another and relabels bfloat16 as uint16, so that NumPy accepts it."""
+class _Relabeller:
+    """A DLPack producer that wraps another and relabels a dtype that NumPy lacks as an unsigned integer."""
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
-        self.was_bfloat16 = False
+        self.original_dtype: str | None = None
 
     def __dlpack_device__(self) -> Any:
         return self._producer.__dlpack_device__()
@@ -55,8 +58,8 @@ class _Bfloat16Adapter:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
         code = _type_code(capsule)
-        if code.value == _BFLOAT:
-            self.was_bfloat16 = True
+        self.original_dtype = _TYPE_NAMES.get(code.value)
+        if self.original_dtype is not None:
             code.value = _UINT
         return capsule
 
@@ -66,11 +69,11 @@ def import_tensor(producer: Any) -> np.ndarray[Any, Any]:
     for method in ("detach", "resolve_conj", "resolve_neg"):  # PyTorch cannot export autograd or lazy views
         if hasattr(producer, method):
             producer = getattr(producer, method)()
-    adapter: Any = _Bfloat16Adapter(producer)
+    adapter: Any = _Relabeller(producer)
     try:
         array = np.from_dlpack(adapter)
     except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(
             f"cannot read this {type(producer).__name__} through DLPack ({error}); pass a dense tensor in host memory"
         ) from error
-    return array.view(bfloat16()) if adapter.was_bfloat16 else array
+    return array if adapter.original_dtype is None else array.view(as_dtype(adapter.original_dtype))

@@ -9,6 +9,7 @@ import numpy as np
 
 from npurt.driver import Matmul, Matrices, Site, is_half
 from npurt.engine import Operation, StreamState, enqueue
+from npurt.runtime._arguments import refuse_float8
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._elementwise import queue_elementwise
 
@@ -18,6 +19,8 @@ _MAX_DIMENSIONS = 6
 
 def product_shape(a: ArraySpan, b: ArraySpan) -> tuple[int, ...]:
     """Return the shape of `a @ b`, or raise if the two cannot be multiplied."""
+    refuse_float8("matmul", a.dtype)
+    refuse_float8("matmul", b.dtype)
     if a.dtype != b.dtype:
         raise TypeError(f"matmul: a is {a.dtype} but b is {b.dtype}; convert one with npurt.ops.cast")
     if a.dtype != np.float32 and not is_half(a.dtype):

@@ -125,7 +125,7 @@ def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:
 
     Args:
         shape: An integer, or a tuple of them.
-        dtype: A NumPy bool, integer, float or complex dtype, or "bfloat16".
+        dtype: A NumPy bool, integer, float or complex dtype, "bfloat16", "float8_e4m3fn" or "float8_e5m2".
 
     Returns:
         The new array.

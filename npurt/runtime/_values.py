@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from npurt.driver import is_bfloat16
+from npurt.driver import is_bfloat16, is_float8
 from npurt.runtime._arguments import as_dtype, describe
 
 _EXACT_IN_FLOAT64 = np.float64(2**53)
@@ -46,7 +46,8 @@ def plainly_fits(value: object, dtype: np.dtype[Any]) -> bool:
     """Return whether `dtype` holds a Python number, in the usual cases that are quick to tell."""
     if type(value) is int and dtype.kind in "iu":
         return 0 <= value < 1 << (8 * dtype.itemsize - 1)
-    return (type(value) is float or type(value) is int) and dtype.kind in "fc" and abs(value) <= _LARGEST_FLOAT16
+    is_float16_or_wider = dtype.kind in "fc" and dtype.itemsize > 1
+    return (type(value) is float or type(value) is int) and is_float16_or_wider and abs(value) <= _LARGEST_FLOAT16
 
 
 def from_python(value: Any, dtype: np.dtype[Any] | None) -> np.ndarray[Any, Any]:
@@ -106,7 +107,7 @@ def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any
         return array
     if array.dtype.kind == "c" and dtype.kind != "c":
         _refuse(array.flat[np.argmax(array.imag != 0)].item() if array.size else 0j, dtype)
-    if is_bfloat16(array.dtype):  # NumPy cannot compare it with every other dtype
+    if is_bfloat16(array.dtype) or is_float8(array.dtype):  # NumPy cannot compare them with every other dtype
         array = array.astype(np.float32)
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
@@ -115,7 +116,7 @@ def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any
             if array.dtype.kind == "f" and dtype.kind != "b":
                 # ARM converts 2.0**63 to the largest int64, which as a float equals it.
                 is_lost |= array >= np.float64(math.ldexp(1, np.iinfo(dtype).max.bit_length()))
-        elif np.isinf(converted).any():
+        elif is_float8(dtype) or np.isinf(converted).any():
             is_lost = _overflowed(array, converted)
         else:
             return converted
@@ -125,7 +126,12 @@ def convert(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any
 
 
 def _overflowed(given: np.ndarray[Any, Any], converted: np.ndarray[Any, Any]) -> Any:
-    """Return where a finite number, or a finite part of a complex one, has become infinite."""
+    """Return where a finite number, or a finite part of a complex one, has become infinite.
+
+    float8_e4m3fn has no infinity, so there a number that is too large, or is infinite, becomes NaN.
+    """
+    if converted.dtype.type.__name__ == "float8_e4m3fn":
+        return np.isnan(converted) & ~np.isnan(given)
     has_overflowed = np.isinf(converted.real) & np.isfinite(given.real)
     if converted.dtype.kind == "c":
         has_overflowed |= np.isinf(converted.imag) & np.isfinite(given.imag)

@@ -187,18 +187,17 @@ class CpuComm(DriverComm):
         receives: dict[int, deque[int]] = {}  # likewise, but only those still to do
         lends_core = transfers[0].is_send and self._borrows_sender_core(transfers[0])
 
-        def describe_contents(index: int) -> str:
+        def contents(index: int) -> str:
+            # An operand has the user's dtype, even where the transfer is of bytes.
             capture = operands[index].capture if operands else 0
-            return _contents(transfers[index].size, transfers[index].dtype, capture)
+            return _contents(transfers[index].size, (operands or transfers)[index].dtype, capture)
 
         def header(index: int, data: object = None) -> Header:
             transfer, own = transfers[index], operands[index : index + 1]
-            contents = describe_contents(index)
-            signature = (
-                f"{'send to' if transfer.is_send else 'recv from'} {self._peer_names[transfer.peer]} of {contents}"
-            )
+            verb, text = "send to" if transfer.is_send else "recv from", contents(index)
+            signature = f"{verb} {self._peer_names[transfer.peer]} of {text}"
             call = calls.refer(label, own[0].site if own else label.site, own, transfer.peer)
-            return Header(signature, call, data, contents=contents)
+            return Header(signature, call, data, contents=text)
 
         def remaining() -> list[int]:
             unreceived = (indices[len(received[RECEIPT][peer]) :] for peer, indices in sends.items())
@@ -218,11 +217,10 @@ class CpuComm(DriverComm):
             for peer, waiting in receives.items():
                 while waiting and received[OFFER][peer]:
                     index, offer = waiting.popleft(), Header(*received[OFFER][peer].popleft())
-                    transfer = transfers[index]
-                    if offer.contents != describe_contents(index):
+                    if offer.contents != contents(index):
                         raise disagreement({rank: header(index), peer: offer}, calls)
                     calls.resolve(peer, offer.call)
-                    self._fetch(transfer, offer.data)
+                    self._fetch(transfers[index], offer.data)
                     endpoint.mailbox.post([peer], (RECEIPT, rank, None))
                 if waiting:
                     late.append(peer)

@@ -39,6 +39,16 @@ def test_every_dtype_can_be_moved(ranks: Ranks, dtype: str) -> None:
     ranks(_operations.all_to_all_with_counts, 2, dtype, 5)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_goes_through_every_operation_that_does_not_reduce(ranks: Ranks, dtype: str) -> None:
+    def program(comm: Communicator) -> None:
+        for check in CHECKS:
+            if "reduce" not in check.__name__:
+                check(comm, dtype, 5)
+
+    ranks(program, 2)
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_splits_nest(ranks: Ranks, size: int) -> None:
     ranks(_operations.split, size)

@@ -14,14 +14,24 @@ from npurt.testing import hold
 
 MIB = 1 << 20
 DTYPES = ["bool", "int8", "uint16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64"]
+FLOAT8 = ["float8_e4m3fn", "float8_e5m2"]
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (7,), (3, 100)])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES + FLOAT8)
 def test_values_survive_a_round_trip(device: Device, dtype: str, shape: tuple[int, ...]) -> None:
     values = np.asarray(np.random.default_rng(0).integers(0, 100, shape)).astype(dtype)
     result = device.asarray(values).numpy()
     assert (result.shape, result.dtype, result.tobytes()) == (shape, values.dtype, values.tobytes())
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_is_filled_and_copied_bit_for_bit(device: Device, stream: Stream, dtype: str) -> None:
+    every_value = device.asarray(np.arange(256, dtype="uint8")).view(dtype)
+    x = device.full(258, -1.5, dtype, stream=stream)
+    x[1:-1].copy_from(every_value, stream=stream)
+    values = x.numpy(stream=stream)
+    assert (values[1:-1].tobytes(), values[0], values[-1]) == (bytes(range(256)), -1.5, -1.5)
 
 
 @pytest.mark.parametrize("target", [0, 1, 33, 64])
