@@ -47,7 +47,7 @@ class CollectiveCall:
     The two are separate so that the caller can allocate the output on that stream in between.
     """
 
-    __slots__ = ("comm", "kind", "name", "op", "root", "stream")
+    __slots__ = ("comm", "kind", "name", "op", "root", "stream", "temporaries")
 
     def __init__(
         self,
@@ -64,13 +64,19 @@ class CollectiveCall:
         self.kind = _EMULATED.get(name, name)
         self.op = op
         self.root = root
+        self.temporaries: list[ArraySpan] = []
         self.stream = stream if isinstance(stream, StreamState) else resolve_stream(name, stream, spans, comm.device)
         comm.device.check_chip(name, self.kind, spans[0].dtype if spans else _BYTE, op)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Allocate an output or a temporary array on the call's stream."""
+        """Allocate an output on the call's stream."""
         self.comm.check_open()
         return wrap(Array, allocate_device(self.comm.device, shape, dtype, self.stream))
+
+    def temporary(self, size: int, dtype: np.dtype[Any]) -> ArraySpan:
+        """Allocate memory that only the call's commands use."""
+        self.temporaries.append(self.allocate((size,), dtype)._span)
+        return self.temporaries[-1]
 
     def queue(
         self,
@@ -82,12 +88,25 @@ class CollectiveCall:
     ) -> Operation:
         """Queue the collective. `size` is as in `Collective`, or `None` where ranks may differ in it."""
         known = send or recv
-        dtype = _BYTE if known is None else known.dtype
+        signature = self.name if known is None else _signature(self.name, size, known.dtype, self.op, self.root)
+        return self.submit(self.plan(signature, size or 0, send, recv, send_counts, recv_counts), send, recv)
+
+    def plan(
+        self,
+        signature: str,
+        size: int,
+        send: ArraySpan | None,
+        recv: ArraySpan | None,
+        send_counts: Sequence[int] = (),
+        recv_counts: Sequence[int] = (),
+    ) -> list[Command]:
+        """Return the commands that run the collective on these buffers. The arguments are as in `Collective`."""
+        known = send or recv
         work = Collective(
             self.kind,
-            self.name if known is None else _signature(self.name, size, dtype, self.op, self.root),
-            driver_dtype(dtype),
-            size or 0,
+            signature,
+            _BYTE if known is None else driver_dtype(known.dtype),
+            size,
             send.address if send and send.size else 0,
             recv.address if recv and recv.size else 0,
             self.op or "sum",
@@ -95,32 +114,31 @@ class CollectiveCall:
             send_counts,
             recv_counts,
         )
-        if capture := self.comm.capture_number(self.stream):
-            work = work._replace(signature=f"{work.signature}, from capture {capture}")
-        writes = [recv] if recv else []
-        commands: list[Command] = [RunCollective(self.comm.handle, work)]
         if self.op == "avg" and send is not None:
-            commands = self._average(work._replace(op="sum"), send, writes)
-        reads = (send,) if send else ()
+            return self._average(work._replace(op="sum"), send)
+        return [RunCollective(self.comm.handle, work)]
+
+    def submit(self, commands: Sequence[Command], send: ArraySpan | None, recv: ArraySpan | None) -> Operation:
+        """Queue commands as one operation, which reads and writes the user's arrays `send` and `recv`."""
+        reads, writes = (send,) if send else (), (recv,) if recv else ()
         site = call_site()
         is_in_place = recv is send or self.kind == "broadcast"
         arrays = {"x": send or recv} if is_in_place else {"x": send, "out": recv}
         comm_info = self.comm.describe_call([span.as_operand(role, site) for role, span in arrays.items() if span])
-        operation = Operation(self.name, site, self.stream, reads, writes, commands, comm_info)
+        operation = Operation(self.name, site, self.stream, reads, writes, commands, comm_info, self.temporaries)
         self.comm.enqueue(operation)
         return operation
 
-    def _average(self, work: Collective, send: ArraySpan, writes: list[ArraySpan]) -> list[Command]:
-        """Return the commands that sum and then divide, and add their temporary arrays to `writes`.
+    def _average(self, work: Collective, send: ArraySpan) -> list[Command]:
+        """Return the commands that sum and then divide.
 
         Half types go through float32, so that they neither overflow nor round twice.
         """
         before: list[Command] = []
         after: list[Command] = []
         if is_half(send.dtype) and send.size:
-            wide = self.allocate((send.size,), _FLOAT32)._span
-            total = wide if work.kind != "reduce_scatter" else self.allocate((work.size,), _FLOAT32)._span
-            writes += [wide, total]
+            wide = self.temporary(send.size, _FLOAT32)
+            total = wide if work.kind != "reduce_scatter" else self.temporary(work.size, _FLOAT32)
             before.append(Elementwise("cast", send.size, send.dtype, wide.address, _FLOAT32, send.address))
             after.append(Elementwise("cast", work.size, _FLOAT32, work.recv, send.dtype, total.address))
             work = work._replace(dtype=_FLOAT32, send=wide.address, recv=total.address if work.recv else 0)
@@ -129,7 +147,7 @@ class CollectiveCall:
         return [*before, RunCollective(self.comm.handle, work), *(after if work.recv else ())]
 
 
-def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
+def as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     if not isinstance(op, str) or op not in _OPS:
         raise ValueError(f"{name}: op must be one of {', '.join(map(repr, _OPS))}, not {describe(op)}")
     refuse_float8(name, dtype)
@@ -138,7 +156,7 @@ def _as_op(name: str, op: str, dtype: np.dtype[Any]) -> str:
     return op
 
 
-def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
+def spans_of(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
     """Return the span of `x`, and that of `out` if there is one. Their dtypes must be equal."""
     spans = [span_of(name, "x", x)]
     if out is not None:
@@ -148,7 +166,7 @@ def _spans(name: str, x: Array, out: Array | None) -> list[ArraySpan]:
     return spans
 
 
-def _check_out(name: str, x: ArraySpan, out: ArraySpan, needed: int, allowed_offset: int | None) -> None:
+def check_out(name: str, x: ArraySpan, out: ArraySpan, needed: int, allowed_offset: int | None) -> None:
     """Raise unless `out` has `needed` elements, and is either separate from `x` or in the position for in-place use.
 
     `allowed_offset` is that position, in bytes from `x` to `out`, or `None` if the collective cannot work in place.
@@ -172,11 +190,11 @@ def reduce(
     """Queue a `reduce` or, if `root` is `None`, an `all_reduce`."""
     name = "all_reduce" if root is None else "reduce"
     is_receiver = root is None or comm.rank == root
-    spans = _spans(name, x, out if is_receiver else None)
+    spans = spans_of(name, x, out if is_receiver else None)
     send, recv = spans[0], spans[-1]
     if recv is not send:
-        _check_out(name, send, recv, send.size, 0)
-    call = CollectiveCall(comm, name, stream, spans, op=_as_op(name, op, send.dtype), root=root)
+        check_out(name, send, recv, send.size, 0)
+    call = CollectiveCall(comm, name, stream, spans, op=as_op(name, op, send.dtype), root=root)
     call.queue(send.size, send, recv if is_receiver else None)
     return x if out is None else out
 
@@ -189,22 +207,22 @@ def broadcast(comm: CommunicatorState, x: Array, root: int, stream: Stream | Non
 
 
 def all_gather(comm: CommunicatorState, x: Array, out: Array | None, stream: Stream | None) -> Array:
-    spans = _spans("all_gather", x, out)
+    spans = spans_of("all_gather", x, out)
     send = spans[0]
     call = CollectiveCall(comm, "all_gather", stream, spans)
     if out is None:
         out = call.allocate((comm.size, *send.shape), send.dtype)
-    _check_out("all_gather", send, out._span, comm.size * send.size, -comm.rank * send.nbytes)
+    check_out("all_gather", send, out._span, comm.size * send.size, -comm.rank * send.nbytes)
     call.queue(send.size, send, out._span)
     return out
 
 
 def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str, stream: Stream | None) -> Array:
     name = "reduce_scatter"
-    spans = _spans(name, x, out)
+    spans = spans_of(name, x, out)
     send = spans[0]
     size = _part_size(name, send, comm.size)
-    call = CollectiveCall(comm, name, stream, spans, op=_as_op(name, op, send.dtype))
+    call = CollectiveCall(comm, name, stream, spans, op=as_op(name, op, send.dtype))
     if out is None:
         rows, *rest = send.shape or (1,)
         if rows % comm.size:
@@ -212,7 +230,7 @@ def reduce_scatter(comm: CommunicatorState, x: Array, out: Array | None, op: str
         else:
             shape = tuple(rest) if rest and rows == comm.size else (rows // comm.size, *rest)
         out = call.allocate(shape, send.dtype)
-    _check_out(name, send, out._span, size, comm.rank * size * send.dtype.itemsize)
+    check_out(name, send, out._span, size, comm.rank * size * send.dtype.itemsize)
     call.queue(size, send, out._span)
     return out
 
@@ -221,13 +239,13 @@ def gather(comm: CommunicatorState, x: Array, out: Array | None, root: int, stre
     """Queue a gather, as an all-to-all in which only the root receives."""
     root = comm.as_rank("gather: root", root)
     is_root = comm.rank == root
-    spans = _spans("gather", x, out if is_root else None)
+    spans = spans_of("gather", x, out if is_root else None)
     send, recv = spans[0], None
     call = CollectiveCall(comm, "gather", stream, spans, root=root)
     if is_root:
         out = call.allocate((comm.size, *send.shape), send.dtype) if out is None else out
         recv = out._span
-        _check_out("gather", send, recv, comm.size * send.size, None)
+        check_out("gather", send, recv, comm.size * send.size, None)
     send_counts = [send.size if peer == root else 0 for peer in range(comm.size)]
     recv_counts = [send.size if is_root else 0] * comm.size
     call.queue(send.size, send, recv, send_counts, recv_counts)
@@ -240,8 +258,8 @@ def scatter(comm: CommunicatorState, x: Array | None, out: Array, root: int, str
     if comm.rank == root:
         if x is None:
             raise TypeError(f"scatter: {comm} is the root, so its x must be an npurt.Array, not None")
-        send = _spans("scatter", x, out)[0]
-        _check_out("scatter", send, recv, _part_size("scatter", send, comm.size), None)
+        send = spans_of("scatter", x, out)[0]
+        check_out("scatter", send, recv, _part_size("scatter", send, comm.size), None)
     CollectiveCall(comm, "scatter", stream, [recv, send or recv], root=root).queue(recv.size, send, recv)
     return out
 
@@ -255,18 +273,22 @@ def all_to_all(
     stream: Stream | None,
 ) -> Array:
     name = "all_to_all"
-    spans = _spans(name, x, out)
+    spans = spans_of(name, x, out)
     send = spans[0]
     sent = _element_counts(comm, "send_counts", send_counts, "x", send)
     call = CollectiveCall(comm, name, stream, spans)
     if out is None:
         if recv_counts is None and send_counts is not None:
             raise ValueError(f"{name}: with send_counts, pass recv_counts too, to say what the other ranks send")
-        shape = send.shape if recv_counts is None else (sum(_rows(comm, "recv_counts", recv_counts)), *send.shape[1:])
+        shape = (
+            send.shape
+            if recv_counts is None
+            else (sum(as_counts(comm, f"{name}: recv_counts", recv_counts)), *send.shape[1:])
+        )
         out = call.allocate(shape, send.dtype)
     received = _element_counts(comm, "recv_counts", recv_counts, "out", out._span)
     is_even = send_counts is None and recv_counts is None
-    _check_out(name, send, out._span, send.size if is_even else out.size, None)
+    check_out(name, send, out._span, send.size if is_even else out.size, None)
     if sent[comm.rank] != received[comm.rank]:
         raise ValueError(
             f"{name}: {comm} sends itself {sent[comm.rank]} elements but expects "
@@ -276,13 +298,13 @@ def all_to_all(
     return out
 
 
-def _rows(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int]:
-    """Return `send_counts` or `recv_counts` as a checked list, with a number of rows for each rank."""
-    if not isinstance(counts, Sequence | np.ndarray):
-        raise TypeError(f"all_to_all: {name} must be a list of integers, not {describe(counts)}")
+def as_counts(comm: CommunicatorState, name: str, counts: Sequence[int]) -> list[int]:
+    """Return an argument as a checked list with a number of rows for each rank."""
+    if not isinstance(counts, Sequence | np.ndarray) or getattr(counts, "ndim", 1) != 1:
+        raise TypeError(f"{name} must be a list of integers, not {describe(counts)}")
     if len(counts) != comm.size:
-        raise ValueError(f"all_to_all: {name} has {len(counts)} entries, but needs one for each of {comm.size} ranks")
-    return [as_int(f"all_to_all: each of {name}", count, 0) for count in counts]
+        raise ValueError(f"{name} has {len(counts)} entries, but needs one for each of {comm.size} ranks")
+    return [as_int(f"{name}: each entry", count, 0) for count in counts]
 
 
 def _element_counts(
@@ -291,7 +313,7 @@ def _element_counts(
     """Return how many elements of `span` belong to each rank, given counts of rows or `None` for equal parts."""
     if counts is None:
         return [_part_size(f"all_to_all without {name}", span, comm.size)] * comm.size
-    rows = _rows(comm, name, counts)
+    rows = as_counts(comm, f"all_to_all: {name}", counts)
     if span.shape[:1] != (sum(rows),):
         raise ValueError(f"all_to_all: {name} adds up to {sum(rows)} rows, but {role} has shape {span.shape}")
     return [count * math.prod(span.shape[1:]) for count in rows]

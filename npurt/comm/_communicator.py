@@ -1,4 +1,4 @@
-"""The public `Communicator`. Its operations are checked and queued in `_collectives` and `_transfers`."""
+"""The public `Communicator`. Its operations are checked and queued in the modules beside this one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import Self
 
 from npurt.bootstrap import find_launch, pad, unpad
-from npurt.comm import _collectives, _transfers
+from npurt.comm import _collectives, _transfers, _uneven
 from npurt.comm._batch import Batch
 from npurt.comm._communicator_state import CommunicatorState
 from npurt.comm._root_info import RootInfo, create_root_info, from_rank_zero, share_root_info
@@ -291,15 +291,20 @@ class Communicator(NotPicklable):
         """
         return _collectives.broadcast(self._state, x, root, stream)
 
-    def all_gather(self, x: Array, out: Array | None = None, *, stream: Stream | None = None) -> Array:
+    def all_gather(
+        self, x: Array, out: Array | None = None, *, counts: Sequence[int] | None = None, stream: Stream | None = None
+    ) -> Array:
         """Give every rank the arrays of all ranks, in rank order.
 
-        The call returns once it is queued. Every rank must make it, with the same element count and dtype.
+        The call returns once it is queued. Every rank must make it, with the same dtype, and the same element count
+        or `counts`.
 
         Args:
             x: This rank's input. It may be this rank's own part of `out`.
             out: The array for the result, of `size * x.size` elements. By default one of shape `(size, *x.shape)` is
                 allocated on `stream`.
+            counts: For uneven parts, how many rows of axis 0 each rank's `x` has. The result is their concatenation,
+                with `sum(counts)` rows. It takes temporary memory for `size + 1` of the largest part.
             stream: The stream to run on. By default, the device's default stream.
 
         Returns:
@@ -307,7 +312,7 @@ class Communicator(NotPicklable):
 
         Raises:
             TypeError: The dtypes differ.
-            ValueError: `out` has the wrong size, or `x` overlaps it other than as this rank's part.
+            ValueError: `counts` or the size of `out` does not fit, or `x` overlaps `out` other than as its part.
             RaceError: Another stream uses one of the arrays, and nothing orders the two.
             CommError: The communicator has already failed. A failure of this operation comes from a later wait.
 
@@ -317,21 +322,32 @@ class Communicator(NotPicklable):
             >>> npurt.spawn(program, 2, mode="thread")
             [[[0], [1]], [[0], [1]]]
         """
+        if counts is not None:
+            return _uneven.all_gather(self._state, x, out, counts, stream)
         return _collectives.all_gather(self._state, x, out, stream)
 
     def reduce_scatter(
-        self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: Stream | None = None
+        self,
+        x: Array,
+        out: Array | None = None,
+        *,
+        op: Op = "sum",
+        counts: Sequence[int] | None = None,
+        stream: Stream | None = None,
     ) -> Array:
-        """Reduce an array element-wise across all ranks, and give rank r the r-th of `size` equal parts of the result.
+        """Reduce an array element-wise across all ranks, and give rank r the r-th of `size` parts of the result.
 
-        The call returns once it is queued. Every rank must make it, with the same element count, dtype and `op`.
+        The call returns once it is queued. Every rank must make it, with the same element count, dtype, `op` and
+        `counts`.
 
         Args:
-            x: This rank's input, whose element count is a multiple of `size`.
+            x: This rank's input, whose element count is a multiple of `size` unless there are `counts`.
             out: The array for this rank's part. It may be that part of `x`. By default one is allocated on `stream`,
                 shaped like `x` with axis 0 divided by `size`. That axis is dropped if it is `size` long and there are
                 others, and the result is flat if it does not divide.
             op: "sum", "prod", "min", "max" or "avg". Complex numbers have no "min" or "max", and integers no "avg".
+            counts: For uneven parts, how many rows of axis 0 each rank gets. They add up to `len(x)`, and the result
+                has `counts[rank]` rows. It takes temporary memory for `size + 1` of the largest part.
             stream: The stream to run on. By default, the device's default stream.
 
         Returns:
@@ -339,7 +355,7 @@ class Communicator(NotPicklable):
 
         Raises:
             TypeError: The dtypes differ, or `op` does not take this one.
-            ValueError: `op` is unknown, a size is wrong, or `out` overlaps `x` other than as this rank's part.
+            ValueError: `op` is unknown, a size or count is wrong, or `out` overlaps `x` other than as this rank's part.
             UnsupportedError: The chip lacks this reduction for the dtype.
             RaceError: Another stream uses one of the arrays, and nothing orders the two.
             CommError: The communicator has already failed. A failure of this operation comes from a later wait.
@@ -350,6 +366,8 @@ class Communicator(NotPicklable):
             >>> npurt.spawn(program, 2, mode="thread")
             [[2, 4], [6, 8]]
         """
+        if counts is not None:
+            return _uneven.reduce_scatter(self._state, x, out, op, counts, stream)
         return _collectives.reduce_scatter(self._state, x, out, op, stream)
 
     def gather(self, x: Array, out: Array | None = None, *, root: int, stream: Stream | None = None) -> Array | None:

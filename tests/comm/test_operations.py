@@ -9,7 +9,7 @@ from support import assert_names, error_of
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_every_operation_equals_numpy(spawn, size):
-    assert [len(names) for names in spawn(every_operation.check_all, size)] == [12] * size
+    assert [len(names) for names in spawn(every_operation.check_all, size)] == [14] * size
 
 
 def test_ranks_with_nothing_to_exchange_stay_in_step(spawn):

@@ -11,8 +11,11 @@ from npurt.driver import join_names
 from npurt.errors import MismatchError
 from npurt_cpu.comm._calls import Call, CallLog, Reference, first_and_last
 
-_SIGNATURE = re.compile(r"(.*?)(?: of (?:(\d+) x )?(\w+))?(?:, op=(\w+))?(?:, root=(\d+))?(?:, from capture \d+)?")
-_ARGUMENTS = ("element count", "dtype", "op", "root")
+_SIGNATURE = re.compile(
+    r"(.*?)(?: of (?:(\d+) x )?(\w+))?(?:, op=(\w+))?(?:, root=(\d+))?(?:, counts=(\[.*\]) in rows of (\d+))?"
+    r"(?:, from capture \d+)?"
+)
+_ARGUMENTS = ("element count", "dtype", "op", "root", "counts", "row size")
 """What the groups of `_SIGNATURE` hold, after the first."""
 
 

@@ -79,6 +79,35 @@ def all_gather(comm: Communicator, dtype: str, size: int) -> None:
     _expect(comm.all_gather(out[comm.rank].copy_from(inputs[comm.rank]), out), inputs)
 
 
+def _uneven_counts(comm: Communicator) -> list[list[int]]:
+    """Return rows for each rank: mixed, all on the last rank, and equal."""
+    peers = range(comm.size)
+    return [[(3, 1, 0, 2)[peer % 4] for peer in peers], [2 * (peer == peers[-1]) for peer in peers], [1] * comm.size]
+
+
+def _own_rows(comm: Communicator, counts: list[int]) -> slice:
+    return slice(sum(counts[: comm.rank]), sum(counts[: comm.rank + 1]))
+
+
+def all_gather_with_counts(comm: Communicator, dtype: str, size: int) -> None:
+    for counts in _uneven_counts(comm):
+        expected, own = _inputs(comm, dtype, sum(counts), size)[0], _own_rows(comm, counts)
+        _expect(comm.all_gather(comm.device.asarray(expected[own]), counts=counts), expected)
+        out = comm.device.zeros(expected.shape, dtype)
+        _expect(comm.all_gather(out[own].copy_from(expected[own]), out, counts=counts), expected)
+
+
+def reduce_scatter_with_counts(comm: Communicator, dtype: str, size: int) -> None:
+    for counts in _uneven_counts(comm):
+        inputs, own = _inputs(comm, dtype, sum(counts), size), _own_rows(comm, counts)
+        for op, expected in _reductions(inputs).items():
+            x, after = comm.device.asarray(inputs[comm.rank]), inputs[comm.rank].copy()
+            _expect(comm.reduce_scatter(x, op=op, counts=counts), expected[own])
+            comm.reduce_scatter(x, x[own], op=op, counts=counts)
+            after[own] = expected[own]
+            _expect(x, after)
+
+
 def gather(comm: Communicator, dtype: str, size: int) -> None:
     inputs, root = _inputs(comm, dtype, size), comm.size // 2
     result = comm.gather(comm.device.asarray(inputs[comm.rank]), root=root)
@@ -145,8 +174,10 @@ CHECKS: list[Check] = [
     all_reduce,
     reduce,
     reduce_scatter,
+    reduce_scatter_with_counts,
     broadcast,
     all_gather,
+    all_gather_with_counts,
     gather,
     scatter,
     all_to_all,

@@ -27,7 +27,7 @@ def test_every_operation_works_under_spawn(script, tmp_path, mode):
 
 
 def test_every_operation_works_under_npurt_run():
-    assert run_cleanly(*NPURT, "run", "-n", 2, every_operation.__file__) == "12 operations on DirectComm\n" * 2
+    assert run_cleanly(*NPURT, "run", "-n", 2, every_operation.__file__) == "14 operations on DirectComm\n" * 2
 
 
 def test_a_linux_that_refuses_packet_sockets_gets_the_fallback(script):

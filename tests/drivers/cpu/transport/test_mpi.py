@@ -15,7 +15,7 @@ from support import (
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 def test_every_operation_equals_numpy_over_mpi(size):
     output = run_cleanly(*mpiexec(size), every_operation.__file__, NPURT_CPU_TRANSPORT="mpi")
-    assert output == "12 operations on MpiComm\n" * size
+    assert output == "14 operations on MpiComm\n" * size
 
 
 @pytest.mark.parametrize(
