@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,11 +18,22 @@ from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream
 _ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
 
 
-class TokenBatch(NamedTuple):
+class _VendorOutputs(NamedTuple):
+    y: Array
+    group_list: Array
+    session_ids: Array
+    micro_batch_ids: Array
+    token_ids: Array
+    expert_offsets: Array
+    dynamic_scale: Array
+    actual_token_num: Array
+
+
+class TokenBatch(_VendorOutputs):
     """The tokens that `ffn_worker_batching` has sorted by expert, with where each came from.
 
-    `y` and the five vectors have a row for every slot of one micro-batch of every session. Only the first
-    `actual_token_num` rows are valid.
+    It is a named tuple of the vendor's eight outputs, with `layer_ids` beside them. `y` and the six vectors have a row
+    for every slot of one micro-batch of every session. Only the first `actual_token_num` rows are valid.
 
     Attributes:
         y: The tokens, with `hidden_size` elements in a row.
@@ -36,14 +47,21 @@ class TokenBatch(NamedTuple):
         actual_token_num: The number of valid rows, as an int64 array of one element.
     """
 
-    y: Array
-    group_list: Array
-    session_ids: Array
-    micro_batch_ids: Array
-    token_ids: Array
-    expert_offsets: Array
-    dynamic_scale: Array
-    actual_token_num: Array
+    _layer_ids: Array
+
+    @property
+    def layer_ids(self) -> Array:
+        """The `layer_id` that each row was sent with, as int32. It is no part of the tuple."""
+        if not hasattr(self, "_layer_ids"):
+            raise AttributeError("only a TokenBatch from ffn_worker_batching has layer_ids, not one made of 8 fields")
+        return self._layer_ids
+
+    def _replace(self, /, **changes: Any) -> TokenBatch:
+        batch = super()._replace(**changes)
+        vars(batch).update(vars(self))
+        return batch
+
+    __replace__ = _replace
 
 
 def ffn_worker_batching(
@@ -92,18 +110,19 @@ def ffn_worker_batching(
     rows = dimensions.sessions * per_session
     forms: list[tuple[tuple[int, ...], DTypeLike]]
     forms = [((rows, hidden), dtype), ((experts, 2), "i8"), *[((rows,), "i4")] * 4, ((rows,), "f4"), ((1,), "i8")]
+    forms.append(((rows,), "i4"))
     outputs = [allocate_device(stream_state.device, shape, np.dtype(kind), stream_state) for shape, kind in forms]
-    y, groups, *origins, scales, total = (span.borrow(writable=True) for span in outputs)
+    y, groups, *origins, scales, total, layer_ids = (span.borrow(writable=True) for span in outputs)
 
     def sort(context: OperatorContext) -> None:
-        for output in (groups, *origins, scales, total):
+        for output in (groups, *origins, scales, total, layer_ids):
             output[...] = 0
         if schedules:
             sessions, batches, info = take_sessions(context, dimensions.sessions, EMPTY_ID)
-            ids = info[:, 2:].ravel()
+            layers, ids = info[:, 1], info[:, 2:].ravel()
         else:
             taken = 0 if context.is_stopped else context[OUT_NUM]
-            _, sessions, batches, ids = (column[:taken].ravel() for column in context.workspace())
+            layers, sessions, batches, ids = (column[:taken].ravel() for column in context.workspace())
         slots = np.flatnonzero(ids < FIRST_EMPTY_ID)
         check_range("a token's local expert id, which expert_num bounds,", ids[slots], experts)
         slots = slots[np.argsort(ids[slots], kind="stable")]
@@ -115,6 +134,7 @@ def ffn_worker_batching(
             origins, (sessions[row], batches[row], *np.divmod(slot, dimensions.slots)), strict=True
         ):
             output[:count] = values
+        layer_ids[:count] = layers[row]
         records = np.ravel_multi_index([output[:count] for output in origins], dimensions.grid(FFN))
         copy_rows(y.view(np.uint8), np.arange(count), context.window.records(token_bytes), records)
         if is_quantized:
@@ -124,7 +144,9 @@ def ffn_worker_batching(
         call.queue(stream_state, [], [*outputs, call.field(POLLING_INDEX)], sort)
     else:
         call.queue(stream_state, [call.field(OUT_NUM), call.workspace], outputs, sort)
-    return TokenBatch._make(wrap(Array, span) for span in outputs)
+    batch = TokenBatch._make(wrap(Array, span) for span in outputs[:-1])
+    batch._layer_ids = wrap(Array, outputs[-1])
+    return batch
 
 
 def ffn_to_attention(

@@ -132,6 +132,31 @@ def test_the_loop_works_between_processes(npurt_spawn):
     assert npurt_spawn(loop, 4, args=("int8", True, 4), mode="process") == [True] * 4
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_each_token_comes_with_its_layer(npurt_spawn, fused):
+    def program(comm):
+        holder, window = set_up(comm)
+        device = comm.device
+        if comm.rank < 2:
+            x, ids, table = map(device.asarray, (*inputs(0, 0, "float16", ROUTED)[:2], np.array([TABLE] * 3, "int32")))
+            afd.attention_to_ffn(
+                holder, window, x, comm.rank, 0, 2 - comm.rank, ids, table, ROUTED, ffn_start_rank_id=2
+            )
+            comm.barrier()
+            return None
+        if not fused:
+            afd.ffn_worker_scheduler_(holder.get_schedule_context_tensor(), sync_group_size=2)
+        batch = afd.ffn_worker_batching(holder, 5, HIDDEN, need_schedule=fused)
+        comm.barrier()
+        _, _, sessions, *_, count = batch
+        assert len(batch) == 8 and batch._replace(y=None).layer_ids is batch.layer_ids
+        assert (batch.layer_ids.shape, batch.layer_ids.dtype) == (sessions.shape, sessions.dtype)
+        pairs = np.column_stack([sessions.numpy(), batch.layer_ids.numpy()])[: count.numpy().item()]
+        return set(map(tuple, pairs.tolist()))
+
+    assert npurt_spawn(program, 4) == [None, None, {(0, 2), (1, 1)}, {(0, 2), (1, 1)}]
+
+
 def test_a_stop_in_mid_wait_reports_no_tokens_and_waiting_burns_no_cpu(spawn):
     def program(comm):
         holder, _ = set_up(comm)
