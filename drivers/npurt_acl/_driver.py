@@ -41,6 +41,7 @@ class AclDriver(Driver):
     seam_version = SEAM_VERSION
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     variable_prefixes = ("ASCEND_", "HCCL_")
+    dlpack_device_type = 12  # kDLExtDev, which torch_npu imports as an NPU tensor
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -56,7 +57,7 @@ class AclDriver(Driver):
         except BaseException:
             acl.leave()
             raise
-        capabilities = {Capability.EVENT_TIMING, Capability.COMMUNICATION}
+        capabilities = {Capability.EVENT_TIMING, Capability.COMMUNICATION, Capability.DLPACK}
         if all(map(acl.has, _memory.VIRTUAL_MEMORY_CALLS)):
             capabilities.add(Capability.VIRTUAL_MEMORY)
         self.capabilities = frozenset(capabilities)

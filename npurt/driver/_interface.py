@@ -34,6 +34,7 @@ class Capability(enum.Enum):
     SKIP_AFTER_FAILURE = "skipping the work behind a failure"
     DIAGNOSIS = "detection of mismatches, deadlocks and dead peers"
     MATMUL = "matrix products"
+    DLPACK = "a DLPack device type"
 
 
 class CopyKind(enum.Enum):
@@ -334,6 +335,8 @@ class Driver(ABC):
         out_of_memory_advice: A way to get more device memory, if there is one. It completes "Try to ...".
         variable_prefixes: How the names of the driver's and its vendor's environment variables begin.
             `npurt.testing.fresh_runtime` accepts those as settings.
+        dlpack_device_type: With `Capability.DLPACK`, the `DLDeviceType` under which device arrays are exported. A
+            capsule's device id is the device's index.
     Raises:
         DriverError: The driver cannot work here. The message must say what to do about it.
     """
@@ -345,6 +348,7 @@ class Driver(ABC):
     device_count_variable: ClassVar[str | None] = None
     out_of_memory_advice: ClassVar[str | None] = None
     variable_prefixes: ClassVar[tuple[str, ...]] = ()
+    dlpack_device_type: int
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -11,10 +11,9 @@ from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt._threads import this_thread
-from npurt.driver import Capability
 from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
 from npurt.runtime._array_span import ArraySpan
-from npurt.runtime._dlpack import CPU_DEVICE, export_capsule, import_tensor
+from npurt.runtime._dlpack import dlpack_device, export_capsule, import_tensor
 from npurt.runtime._host_access import note_view_access
 from npurt.runtime._not_picklable import NotPicklable
 from npurt.runtime._values import check_numeric, convert, from_python, plainly_fits
@@ -161,16 +160,13 @@ class Buffer(NotPicklable):
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
         """Share the memory with NumPy or PyTorch. It does not block, so wait for queued writes first."""
-        self.__dlpack_device__()
+        device = self.__dlpack_device__()
         self._span.note_host_access("DLPack export", is_write=False)
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
-        return export_capsule(self._span.export(), options)
+        return export_capsule(self._span.export(), device, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        span = self._live_span()
-        if span.device is not None:
-            span.runtime.require(Capability.HOST_ACCESS, "DLPack export of a device array (use numpy())")
-        return CPU_DEVICE
+        return dlpack_device(self._live_span())
 
     def _live_span(self) -> ArraySpan:
         """Begin a public call on this array, and return its span. Raise `ClosedError` if the array was freed."""

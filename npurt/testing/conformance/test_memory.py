@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 import npurt
 from npurt import Device, Stream
 from npurt.driver import Capability
+from npurt.engine import current_runtime
 from npurt.testing import hold
 
 MIB = 1 << 20
@@ -129,3 +132,19 @@ def test_dlpack_shares_the_memory(device: Device) -> None:
     npurt.ops.fill(x, 9)
     device.synchronize()
     assert view.tolist() == [9, 9, 9]
+
+
+@pytest.mark.needs(Capability.DLPACK)
+def test_a_dlpack_capsule_describes_device_memory_and_keeps_it(device: Device) -> None:
+    x = device.zeros((3, 4), "bfloat16")
+    capsule, address = x[1:].__dlpack__(), x[1:].data_ptr()
+    place = (current_runtime().driver.dlpack_device_type, device.index)
+    assert x.__dlpack_device__() == place
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    # The data, the device, the number of dimensions, and the type's code, bits and lanes.
+    assert struct.unpack("PiiiBBH", ctypes.string_at(tensor, 24)) == (address, *place, 2, 4, 16, 1)
+    x.free()
+    assert device.memory_stats()["allocated_bytes.all.current"] > 0
+    del capsule
+    assert device.memory_stats()["allocated_bytes.all.current"] == 0

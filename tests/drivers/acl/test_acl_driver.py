@@ -193,7 +193,6 @@ def test_ctrl_c_ends_a_wait(standin, script, body):
         ("Ascend910_9382", "comm.all_reduce(device.zeros(1, 'float64'))", "A3 has no sum reduction of float64"),
         ("Ascend910B", "npurt.ops.add(device.zeros(1, 'bfloat16'), 1)", "910 cannot add bfloat16"),
         ("Ascend310P3", "comm.barrier()", "310P has no barrier"),
-        ("Ascend910B1", "np.from_dlpack(device.zeros(1))", "use numpy()"),
     ],
 )
 def test_what_is_lacking_is_refused(standin, script, soc, body, text):
