@@ -211,6 +211,17 @@ class DriverStream(ABC):
         """
         raise UnsupportedError("this driver has no matrix products")
 
+    def launch_native(self, function: Callable[[int], object], label: Label) -> None:
+        """Call a function now, on this thread, that queues the user's own work on this stream.
+
+        Override it to make the device current for the call, or to note that the stream has new work.
+
+        Args:
+            function: The function, which takes `native_handle`. Let its exceptions pass.
+            label: The operation's name and source line, for error messages.
+        """
+        function(self.native_handle)
+
     @abstractmethod
     def record(self, timing: bool) -> DriverEvent:
         """Record an event after all that is queued now, without blocking.

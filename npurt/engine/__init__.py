@@ -5,7 +5,7 @@ from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import annotation, call_site
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
-from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, RunCollective, RunTransfers
+from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, NativeCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
 from npurt.engine._graph import GraphLabel, GraphState, Replay
@@ -46,6 +46,7 @@ __all__ = [
     "HostAccess",
     "HostCall",
     "IntervalMap",
+    "NativeCall",
     "Observer",
     "Operation",
     "Owner",

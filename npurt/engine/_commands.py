@@ -37,6 +37,12 @@ class HostCall(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
+class NativeCall(NamedTuple):
+    """Call `function(native_handle)` at each launch, so that it queues work of its own on that stream."""
+
+    function: Callable[[int], object]
+
+
 class RunCollective(NamedTuple):
     """Do this rank's part in a collective."""
 
@@ -67,7 +73,9 @@ class LaunchGraph(NamedTuple):
     graph: DriverGraph
 
 
-Command = LaunchGraph | Elementwise | Matmul | HostCall | Copy | RunCollective | RunTransfers | CreateWindow
+Command = (
+    LaunchGraph | Elementwise | Matmul | HostCall | NativeCall | Copy | RunCollective | RunTransfers | CreateWindow
+)
 
 
 def launch(command: Command, stream: DriverStream, label: Label) -> None:
@@ -86,5 +94,7 @@ def launch(command: Command, stream: DriverStream, label: Label) -> None:
         command.comm.transfer(stream, command.transfers, label)
     elif isinstance(command, Matmul):
         stream.matmul(command, label)
+    elif isinstance(command, NativeCall):
+        stream.launch_native(command.function, label)
     else:
         command.window = command.comm.create_window(stream, command.nbytes, label)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Protocol, overload
+from typing import Any, NoReturn, Protocol, cast, overload
 
 import numpy as np
 
 from npurt._threads import this_thread
-from npurt.engine import HostCall, call_site
+from npurt.engine import HostCall, Operation, call_site, enqueue
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._host_work import Viewer, run_on_host
+from npurt.runtime._native import make_native_call
 from npurt.runtime._stream import Stream, resolve_stream
 
 
@@ -22,6 +23,9 @@ class Kernel(Protocol):
     """What `kernel` returns: a callable that queues the decorated function on `stream`."""
 
     def __call__(self, *args: Any, stream: Stream | None = None, **kwargs: Any) -> None: ...
+
+    def native(self, *drivers: str) -> Callable[[Callable[..., object]], Kernel]:
+        """Return a decorator that gives the kernel another body for these drivers, and returns the kernel."""
 
 
 @overload
@@ -39,6 +43,11 @@ def kernel(
     change a list or dict until the kernel has run; the checker warns of that. Arrays inside one do not become views.
 
     The function's return value is dropped, and it may not call npurt. If it raises, a later wait raises `KernelError`.
+
+    `@my_kernel.native("acl")` gives the kernel another body, which that driver uses instead. It runs during the call,
+    gets the same arguments and `stream=`, and queues your own device work on `stream.native_handle`. Its arrays are
+    npurt's, for their shapes, views, `data_ptr()` and DLPack; it may not call npurt otherwise. The work is checked,
+    traced and keeps its memory as the function's would. If the body raises, so does the call.
 
     Args:
         function: The function, if the decorator is used without parentheses.
@@ -106,21 +115,51 @@ def _make_kernel(function: Callable[..., object], written_names: frozenset[str])
     if not callable(function):
         raise TypeError(f"kernel decorates a function, not {describe(function)}; write @npurt.kernel(writes=[...])")
     name = f"kernel {getattr(function, '__name__', type(function).__name__)}"
-    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
-        raise TypeError(f"{name} would never run its body; a kernel is a plain function, without yield or async")
+    _check_plain(name, function)
     parameters = _Parameters(function, name, written_names)
+    native_bodies: dict[str, Callable[..., object]] = {}
 
     @functools.wraps(function)
     def launch(*args: Any, stream: Stream | None = None, **kwargs: Any) -> None:
         if stream is None and args and isinstance(args[-1], Stream):
             raise TypeError(f"{name}: a stream is passed by keyword, as stream=")
-        _launch(function, name, parameters.written(args, kwargs), args, kwargs, stream)
+        _launch(function, native_bodies, name, parameters.written(args, kwargs), args, kwargs, stream)
 
-    return launch
+    def native(*drivers: str) -> Callable[[Callable[..., object]], Kernel]:
+        if not drivers or not all(isinstance(driver, str) for driver in drivers):
+            raise TypeError(f'{name}: native takes the names of drivers, as in @my_kernel.native("acl")')
+
+        def register(body: Callable[..., object]) -> Kernel:
+            if body is launch:
+                raise TypeError(f'{name}: for one body on several drivers, list them, as in .native("acl", "cpu")')
+            _check_native_body(name, body)
+            native_bodies.update(dict.fromkeys(drivers, body))
+            return cast("Kernel", launch)
+
+        return register
+
+    vars(launch)["native"] = native
+    return cast("Kernel", launch)
+
+
+def _check_plain(name: str, function: Callable[..., object]) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"{name} would never run its body; a kernel is a plain function, without yield or async")
+
+
+def _check_native_body(name: str, body: Callable[..., object]) -> None:
+    if not callable(body):
+        raise TypeError(f"{name}: a native body is a function, not {describe(body)}")
+    _check_plain(name, body)
+    try:
+        inspect.signature(body).bind_partial(stream=None)
+    except TypeError:
+        raise TypeError(f"{name}: a native body also gets stream=; add that parameter after the kernel's") from None
 
 
 def _launch(
     function: Callable[..., object],
+    native_bodies: dict[str, Callable[..., object]],
     name: str,
     written: frozenset[int | str],
     args: tuple[Any, ...],
@@ -140,6 +179,10 @@ def _launch(
             others[key] = value
     stream_state = resolve_stream(name, stream, reads + writes)
     site = call_site()
+    if native_bodies and (body := native_bodies.get(stream_state.runtime.settings.driver)) is not None:
+        command = make_native_call(body, args, kwargs, stream_state)
+        enqueue(Operation(name, site, stream_state, reads, writes, (command,)))
+        return
     for wrap_kernel in stream_state.runtime.services.observers.wrap_kernel:
         function = wrap_kernel(name, site, stream_state, function, others)
 

@@ -78,6 +78,27 @@ def test_a_kernels_arguments_may_overlap(device: Device) -> None:
     assert x.numpy().tolist() == [1, 1, 11, 10]
 
 
+def test_a_native_body_runs_at_the_call_and_its_memory_is_kept(device: Device, stream: Stream) -> None:
+    seen = []
+
+    @npurt.kernel(writes=["out"])
+    def mine(out: Any, factor: int) -> None:
+        raise AssertionError("the NumPy body ran")
+
+    @mine.native(npurt.driver_name())
+    def _(out: npurt.Array, factor: int, stream: Stream) -> None:
+        seen.append((out.data_ptr(), out.shape, factor, stream.native_handle))
+
+    x = device.empty((2, 3))
+    address = x.data_ptr()
+    with hold(stream):
+        mine(x, 5, stream=stream)
+        assert seen == [(address, (2, 3), 5, stream.native_handle)]
+        x.free()
+        assert device.empty((2, 3)).data_ptr() != address
+    stream.synchronize()
+
+
 def test_a_failure_reaches_the_next_wait_on_its_stream(stream: Stream, other: Stream) -> None:
     explode(stream=stream)
     other.synchronize()
