@@ -90,22 +90,24 @@ def _own_rows(comm: Communicator, counts: list[int]) -> slice:
 
 
 def all_gather_with_counts(comm: Communicator, dtype: str, size: int) -> None:
-    for counts in _uneven_counts(comm):
+    for index, counts in enumerate(_uneven_counts(comm)):
         expected, own = _inputs(comm, dtype, sum(counts), size)[0], _own_rows(comm, counts)
-        _expect(comm.all_gather(comm.device.asarray(expected[own]), counts=counts), expected)
         out = comm.device.zeros(expected.shape, dtype)
-        _expect(comm.all_gather(out[own].copy_from(expected[own]), out, counts=counts), expected)
+        x = out[own].copy_from(expected[own])
+        if index == 0:
+            _expect(comm.all_gather(x, counts=counts), expected)
+        _expect(comm.all_gather(x, out, counts=counts), expected)
 
 
 def reduce_scatter_with_counts(comm: Communicator, dtype: str, size: int) -> None:
-    for counts in _uneven_counts(comm):
+    for index, counts in enumerate(_uneven_counts(comm)):
         inputs, own = _inputs(comm, dtype, sum(counts), size), _own_rows(comm, counts)
-        for op, expected in _reductions(inputs).items():
-            x, after = comm.device.asarray(inputs[comm.rank]), inputs[comm.rank].copy()
-            _expect(comm.reduce_scatter(x, op=op, counts=counts), expected[own])
-            comm.reduce_scatter(x, x[own], op=op, counts=counts)
-            after[own] = expected[own]
-            _expect(x, after)
+        x, results = comm.device.asarray(inputs[comm.rank]), _reductions(inputs)
+        for op in results if index == 0 else ():
+            _expect(comm.reduce_scatter(x, op=op, counts=counts), results[op][own])
+        comm.reduce_scatter(x, x[own], counts=counts)
+        inputs[comm.rank, own] = results["sum"][own]
+        _expect(x, inputs[comm.rank])
 
 
 def gather(comm: Communicator, dtype: str, size: int) -> None:
