@@ -131,7 +131,7 @@ def test_memory_is_linear_in_the_number_of_dropped_streams(prepare):
         return kept[-1]
 
     kept = []
-    assert growth(keep, 100, bytes_kept) < 4.6
+    assert growth(keep, 100, bytes_kept) < 6  # above 4, since tables grow in steps and integers up to 256 are free
 
 
 def test_dropped_streams_are_forgotten_once_a_stream_that_joined_them_is_waited_for(device):

@@ -114,6 +114,8 @@ class CollectiveCall:
             send_counts,
             recv_counts,
         )
+        if capture := self.comm.capture_number(self.stream):
+            work = work._replace(signature=f"{work.signature}, from capture {capture}")
         if self.op == "avg" and send is not None:
             return self._average(work._replace(op="sum"), send)
         return [RunCollective(self.comm.handle, work)]
