@@ -8,6 +8,7 @@ from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, NativeCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
+from npurt.engine._footprint import Footprint
 from npurt.engine._graph import GraphLabel, GraphState, Replay
 from npurt.engine._hold import hold_stream
 from npurt.engine._intervals import IntervalMap
@@ -41,6 +42,7 @@ __all__ = [
     "CreateWindow",
     "DeviceState",
     "FailureCursor",
+    "Footprint",
     "GraphLabel",
     "GraphState",
     "HostAccess",
