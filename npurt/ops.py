@@ -1,7 +1,7 @@
 """Element-wise operations and matrix products that run on the device. Each returns once it is queued.
 
-Nothing is promoted, and only the batches of `matmul` are broadcast. A result that an operation allocates is
-stream-ordered, so another stream must wait for the operation's stream before it uses the result.
+Operands may be strided views. Nothing is promoted, and only the batches of `matmul` are broadcast. A result that an
+operation allocates is contiguous and stream-ordered, so another stream must wait for the operation's stream to use it.
 """
 
 from __future__ import annotations
@@ -260,7 +260,7 @@ def _binary(op: str, a: Array, b: Array | complex, out: Array | None, stream: St
         result = allocate_device(stream_state.device, first.shape, dtype, stream_state, site)
     else:
         for span in inputs:
-            if span.allocation is result.allocation and span.address != result.address and span.overlaps(result):
+            if span.allocation is result.allocation and not span.is_same_view(result) and span.overlaps(result):
                 raise ValueError(f"{op}: out partly overlaps an input; make it that input exactly, or a separate array")
     queue_elementwise(op, site, stream_state, result, inputs, scalar)
     return wrap(Array, result) if out is None else out

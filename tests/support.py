@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import shutil
@@ -130,9 +131,11 @@ def count_calls(function):
         nonlocal count
         count += event in ("call", "c_call")
 
+    gc.disable()  # or the finalizers of earlier tests' objects would be counted
     sys.setprofile(profile)
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return count

@@ -42,6 +42,64 @@ def test_reading_a_buffer_costs_the_same_however_it_was_filled():
     assert growth(prepare, 100) < 1.2
 
 
+@pytest.mark.parametrize("race", [False, True])
+def test_checking_column_blocks_costs_the_same_for_any_number_of_rows(race):
+    def cost(rows):
+        with fresh_runtime(check=True):
+            device = npurt.Device(0)
+            x, streams = device.empty((rows, 12)), [device.create_stream() for _ in range(3)]
+
+            def run():
+                for block, stream in enumerate(streams):
+                    ops.fill(x[:, 4 * block : 4 * block + 4], 1, stream=stream)
+                if race:
+                    with npurt.debug.suppress(x):
+                        ops.fill(x[1::2, 2:6], 1)
+
+            return count_calls(run)
+
+    cost(4)
+    assert cost(4096) <= cost(4)
+
+
+def test_a_paged_copy_costs_few_calls_for_each_row_and_none_for_each_plane():
+    def prepare(planes, pages):
+        def prepared(device, scale):
+            shape = (planes(scale), 4 * pages(scale), 2)
+            pool, saved = device.zeros(shape).permute(1, 0, 2), npurt.empty_pinned(shape).permute(1, 0, 2)
+            rows = np.random.default_rng(0).permutation(len(pool))[: pages(scale)]
+            return lambda: saved.copy_from(pool, rows=rows, src_rows=rows)
+
+        return prepared
+
+    assert growth(prepare(lambda scale: scale, lambda _: 16), 16) < 1.1
+    assert growth(prepare(lambda _: 16, lambda scale: scale), 64) < 4
+
+
+def columns_on_two_streams(device, columns):
+    x, streams = device.empty((4, columns)), [device.create_stream(), device.create_stream()]
+    return lambda: [ops.fill(x[:, column], 1, stream=streams[column % 2]) for column in range(columns)]
+
+
+def cache_that_grows_by_columns(device, columns):
+    x, read = device.empty((4, columns)), npurt.kernel(lambda x: None)
+    return lambda: [(ops.fill(x[:, column], 1), read(x[:, : column + 1])) for column in range(columns)]
+
+
+def kernels_beside_page_copies(device, steps):
+    pool, saved, side = device.empty((steps * 8, 2)), npurt.empty_pinned((3, 2)), device.create_stream()
+    append = npurt.kernel(writes="pool")(lambda pool: None)
+    pages = np.random.default_rng(0).permutation(steps * 8).reshape(steps, 8)
+
+    def run():
+        for rows in pages:
+            append(pool.only(rows[:4]))
+            pool.copy_from(saved, rows=rows[4:7], stream=side)
+            pool[rows[7]].copy_from(saved.at[0], stream=side)
+
+    return run
+
+
 def growing_cache(device, rows):
     x, read = device.empty(rows), npurt.kernel(lambda x: None)
     return lambda: [read(x[: len(ops.fill(x[row : row + 1], 1)) + row]) for row in range(rows)]
@@ -113,6 +171,9 @@ def streams_forked_and_joined(device, steps):
     "prepare",
     [
         growing_cache,
+        columns_on_two_streams,
+        cache_that_grows_by_columns,
+        kernels_beside_page_copies,
         uploads_from_a_view,
         frees_that_nobody_waited_for,
         work_inside_a_batch,

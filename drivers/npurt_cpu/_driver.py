@@ -52,6 +52,9 @@ class CpuDriver(Driver):
     capabilities = frozenset(
         {
             Capability.HOST_ACCESS,
+            Capability.STRIDED_COPY,
+            Capability.STRIDED_ELEMENTWISE,
+            Capability.PEER_ACCESS,
             Capability.EVENT_TIMING,
             Capability.VIRTUAL_MEMORY,
             Capability.HOST_VIRTUAL_MEMORY,

@@ -28,8 +28,13 @@ from npurt.driver import (
     FailureHandler,
     Label,
     Matmul,
+    PeerCopy,
+    StridedCopy,
+    StridedElementwise,
     apply_elementwise,
     apply_matmul,
+    apply_strided_copy,
+    apply_strided_elementwise,
     host_bytes,
     mark_driver_thread,
 )
@@ -159,6 +164,18 @@ class CpuStream(DriverStream):
 
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
         self.submit(lambda: np.copyto(host_bytes(target, nbytes), host_bytes(source, nbytes)), label)
+
+    def copy_strided(self, work: StridedCopy, label: Label) -> None:
+        self.submit(partial(apply_strided_copy, work), label)
+
+    def copy_peer(self, work: PeerCopy, label: Label) -> None:
+        self.copy_strided(work.copy, label)
+
+    def wait_peer(self, event: CpuEvent, label: Label) -> None:
+        self.wait(event, label)
+
+    def elementwise_strided(self, work: StridedElementwise, label: Label) -> None:
+        self.submit(partial(apply_strided_elementwise, work), label)
 
     def elementwise(self, work: Elementwise, label: Label) -> None:
         self.submit(partial(apply_elementwise, work), label)

@@ -183,6 +183,7 @@ class ScheduleContextHolder(NotPicklable):
         """Return the window's address and, if npurt allocated it, its first `nbytes`."""
         if isinstance(self._window, Array):
             span = self._window._live_span()
+            span.check_contiguous("create_schedule_context_holder", "the window")
             return span.address, ArraySpan(span.owner, span.address, (nbytes,), np.dtype(np.uint8))
         runtime = current_runtime()
         start = find_memory(runtime, self._window, nbytes)

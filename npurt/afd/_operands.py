@@ -43,6 +43,7 @@ class Operands:
         `None` in `shape` allows any length. The array may have an extra leading axis of 1, as torch_npu's do.
         """
         span = span_of(self.name, name, array)
+        span.check_contiguous(self.name, name)
         if span.dtype.name not in dtypes:
             raise TypeError(f"{self.name}: {name} must be {' or '.join(dtypes)}, not {span.dtype}")
         actual = span.shape[1:] if span.shape[:1] == (1,) and len(span.shape) > len(shape) else span.shape

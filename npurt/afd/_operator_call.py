@@ -40,6 +40,7 @@ class OperatorCall:
     def __init__(self, name: str, context: object, side: int) -> None:
         self.name = name
         self.context = span = span_of(name, "the context", context)
+        span.check_contiguous(name, "the context")
         runtime = span.runtime
         runtime.enter()
         runtime.require(Capability.WINDOWS, name)

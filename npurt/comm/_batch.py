@@ -52,8 +52,8 @@ class _OpenBatch:
             ("writes", operation.writes, self._sends),
         ):
             for span in spans:
-                for _, _, item in entries.runs(span.address, span.address + span.nbytes) if span.nbytes else ():
-                    if item is not None and item.span.allocation is span.allocation:
+                for _, _, item in entries.runs(span.address, span.end) if span.nbytes else ():
+                    if item is not None and item.span.allocation is span.allocation and item.span.overlaps(span):
                         role = "source of a batch.send" if item.is_send else "target of a batch.recv"
                         raise ValueError(
                             f"{operation.label} {verb} the {role} (at {format_site(item.site)}), which is queued only "

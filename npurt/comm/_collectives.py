@@ -59,6 +59,8 @@ class CollectiveCall:
         op: str | None = None,
         root: int | None = None,
     ) -> None:
+        for span in spans:
+            span.check_contiguous(name, "each array")
         self.comm = comm
         self.name = name
         self.kind = _EMULATED.get(name, name)

@@ -30,7 +30,9 @@ class Item(NamedTuple):
 
 
 def make_item(comm: CommunicatorState, name: str, is_send: bool, x: Array, peer: int) -> Item:
-    return Item(is_send, comm.as_rank(f"{name}: peer", peer), span_of(name, "x", x), call_site())
+    item = Item(is_send, comm.as_rank(f"{name}: peer", peer), span_of(name, "x", x), call_site())
+    item.span.check_contiguous(name, "x")
+    return item
 
 
 def make_items(comm: CommunicatorState, name: str, is_send: bool, pairs: Iterable[tuple[Array, int]]) -> list[Item]:

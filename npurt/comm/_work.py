@@ -39,10 +39,11 @@ class Work(NotPicklable):
             stream: The stream that waits. By default, the device's default stream.
 
         Raises:
-            ValueError: `stream` is of another device.
+            UnsupportedError: `stream` is of another device, and the driver has no waits between devices.
             ClosedError: `stream` is closed.
         """
-        stream_wait(resolve_stream("Work.wait", stream, (), self._recorded.timestamp.stream.device), self._recorded)
+        device = self._recorded.timestamp.stream.device if stream is None else None
+        stream_wait(resolve_stream("Work.wait", stream, (), device), self._recorded)
 
     def query(self) -> bool:
         """Test whether the transfers are done, without blocking.

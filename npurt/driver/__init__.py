@@ -11,7 +11,14 @@ from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLab
 from npurt.driver._discovery import driver_names, load_driver, load_driver_class
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_float8, is_half, widen, widen_scaled
 from npurt.driver._group import Group, JoinLabel
-from npurt.driver._host import address_of, apply_elementwise, apply_matmul, host_bytes
+from npurt.driver._host import (
+    address_of,
+    apply_elementwise,
+    apply_matmul,
+    apply_strided_copy,
+    apply_strided_elementwise,
+    host_bytes,
+)
 from npurt.driver._interface import (
     SEAM_VERSION,
     Capability,
@@ -40,6 +47,7 @@ from npurt.driver._label import (
     format_site,
     join_names,
 )
+from npurt.driver._strided import PeerCopy, StridedCopy, StridedElementwise
 from npurt.driver._thread import mark_driver_thread
 from npurt.driver._warn import warn_at
 
@@ -70,13 +78,18 @@ __all__ = [
     "Matrices",
     "Membership",
     "Operand",
+    "PeerCopy",
     "ReplayLabel",
     "Site",
+    "StridedCopy",
+    "StridedElementwise",
     "Transfer",
     "VirtualMemory",
     "address_of",
     "apply_elementwise",
     "apply_matmul",
+    "apply_strided_copy",
+    "apply_strided_elementwise",
     "bfloat16",
     "driver_names",
     "format_callers",

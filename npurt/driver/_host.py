@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from npurt.driver._dtypes import is_half, widen
 from npurt.driver._interface import Elementwise, Matmul, Matrices
+from npurt.driver._strided import StridedCopy, StridedElementwise
 
 # NumPy 2 keeps its error state in a context variable. Entering a prepared context costs a tenth of `np.errstate`.
 _QUIET = None if np.__version__.startswith("1.") else contextvars.Context()
@@ -75,8 +77,61 @@ def apply_elementwise(work: Elementwise, view: Callable[[int, int], np.ndarray[A
     if op != "cast":
         _run_quietly(getattr(np, op), a, typed(b_address, size, dtype) if scalar is None else scalar, out)
     else:
-        drops_imaginary = dtype.kind == "c" and out_dtype.kind not in "cb"
-        _run_quietly(np.copyto, out, a.real if drops_imaginary else a, "unsafe")
+        _cast(out, a)
+
+
+def apply_strided_elementwise(work: StridedElementwise) -> None:
+    """Do what `apply_elementwise` does, on strided views of memory that the host can address.
+
+    Args:
+        work: The operation and its operands.
+    """
+    (op, _, dtype, out_address, out_dtype, a_address, b_address, scalar), shape, out_strides, a_strides, b_strides = (
+        work
+    )
+    out = _strided(out_address, shape, out_strides, out_dtype)
+    if op == "fill":
+        out[...] = scalar
+        return
+    a = _strided(a_address, shape, a_strides, dtype)
+    if op != "cast":
+        _run_quietly(
+            getattr(np, op), a, _strided(b_address, shape, b_strides, dtype) if scalar is None else scalar, out
+        )
+    else:
+        _cast(out, a)
+
+
+def apply_strided_copy(work: StridedCopy) -> None:
+    """Do a strided copy now, with NumPy. The host must be able to address both sides.
+
+    Args:
+        work: The runs to copy.
+    """
+    unit = np.dtype(f"u{math.gcd(work.width, 8)}")
+
+    def blocks(addresses: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, np.ndarray[Any, Any]]:
+        """Return the lowest address, and an array whose row `i` is the block that starts `i` bytes after it."""
+        low = min(addresses)
+        shape = (max(addresses) - low + 1, *work.shape, work.width // unit.itemsize)
+        return low, _strided(low, shape, (1, *strides, unit.itemsize), unit)
+
+    first_target, targets = blocks(work.targets, work.target_strides)
+    first_source, sources = blocks(work.sources, work.source_strides)
+    for target, source in zip(work.targets, work.sources, strict=True):
+        targets[target - first_target] = sources[source - first_source]
+
+
+def _strided(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> np.ndarray[Any, Any]:
+    extent = dtype.itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return np.ndarray(shape, dtype, host_bytes(address, extent), 0, strides)
+
+
+def _cast(out: np.ndarray[Any, Any], a: np.ndarray[Any, Any]) -> None:
+    drops_imaginary = a.dtype.kind == "c" and out.dtype.kind not in "cb"
+    _run_quietly(np.copyto, out, a.real if drops_imaginary else a, "unsafe")
 
 
 def apply_matmul(work: Matmul) -> None:

@@ -13,6 +13,7 @@ from npurt.config import Settings
 from npurt.driver._chips import Chip
 from npurt.driver._comm import DriverComm, Membership
 from npurt.driver._label import Label, ReplayLabel
+from npurt.driver._strided import PeerCopy, StridedCopy, StridedElementwise
 from npurt.errors import UnsupportedError
 
 SEAM_VERSION = 1
@@ -26,6 +27,9 @@ class Capability(enum.Enum):
     """An optional feature, which a driver declares in `Driver.capabilities`. Each value describes it, for messages."""
 
     HOST_ACCESS = "device memory that the host can address"
+    STRIDED_COPY = "copies of strided views and lists of rows"
+    STRIDED_ELEMENTWISE = "element-wise operations on strided views"
+    PEER_ACCESS = "copies and waits between devices"
     EVENT_TIMING = "timing events"
     VIRTUAL_MEMORY = "virtual device memory"
     HOST_VIRTUAL_MEMORY = "virtual pinned memory"
@@ -190,6 +194,53 @@ class DriverStream(ABC):
             kind: The direction of the copy.
             label: The operation's name and source line, for error messages.
         """
+
+    def copy_strided(self, work: StridedCopy, label: Label) -> None:
+        """Queue a copy of more than one run of bytes. Needs `Capability.STRIDED_COPY`.
+
+        Args:
+            work: The runs. Those in device memory are on this stream's device.
+            label: The operation's name and source line, for error messages.
+        Raises:
+            UnsupportedError: The driver has no strided copies.
+        """
+        raise UnsupportedError("this driver has no strided copies")
+
+    def copy_peer(self, work: PeerCopy, label: Label) -> None:
+        """Queue a copy between two devices, ordered with this stream and no other. Needs `Capability.PEER_ACCESS`.
+
+        Args:
+            work: The runs and the devices. This stream is on one of the two. If they cannot reach each other's memory,
+                the driver copies through the host.
+            label: The operation's name and source line, for error messages.
+        Raises:
+            UnsupportedError: The driver has no copies between devices.
+        """
+        raise UnsupportedError("this driver has no copies between devices")
+
+    def wait_peer(self, event: Any, label: Label) -> None:
+        """Do what `wait` does, for an event of another device. Needs `Capability.PEER_ACCESS`.
+
+        The caller must not block. A device that cannot wait for another can be held back by a host function instead.
+
+        Args:
+            event: A `DriverEvent` of another device of this process.
+            label: The wait's name and source line, for error messages.
+        Raises:
+            UnsupportedError: The driver has no waits between devices.
+        """
+        raise UnsupportedError("this driver has no waits between devices")
+
+    def elementwise_strided(self, work: StridedElementwise, label: Label) -> None:
+        """Queue an element-wise operation on strided views. Needs `Capability.STRIDED_ELEMENTWISE`.
+
+        Args:
+            work: The operation and its operands, which have two or more elements.
+            label: The operation's name and source line, for error messages.
+        Raises:
+            UnsupportedError: The driver has no such operations.
+        """
+        raise UnsupportedError("this driver has no element-wise operations on strided views")
 
     @abstractmethod
     def elementwise(self, work: Elementwise, label: Label) -> None:

@@ -16,7 +16,10 @@ from npurt.driver import (
     Elementwise,
     Label,
     Matmul,
+    PeerCopy,
     ReplayLabel,
+    StridedCopy,
+    StridedElementwise,
     Transfer,
 )
 
@@ -74,7 +77,18 @@ class LaunchGraph(NamedTuple):
 
 
 Command = (
-    LaunchGraph | Elementwise | Matmul | HostCall | NativeCall | Copy | RunCollective | RunTransfers | CreateWindow
+    Elementwise
+    | StridedElementwise
+    | Matmul
+    | HostCall
+    | NativeCall
+    | Copy
+    | StridedCopy
+    | PeerCopy
+    | RunCollective
+    | RunTransfers
+    | CreateWindow
+    | LaunchGraph
 )
 
 
@@ -96,5 +110,11 @@ def launch(command: Command, stream: DriverStream, label: Label) -> None:
         stream.matmul(command, label)
     elif isinstance(command, NativeCall):
         stream.launch_native(command.function, label)
+    elif isinstance(command, StridedCopy):
+        stream.copy_strided(command, label)
+    elif isinstance(command, PeerCopy):
+        stream.copy_peer(command, label)
+    elif isinstance(command, StridedElementwise):
+        stream.elementwise_strided(command, label)
     else:
         command.window = command.comm.create_window(stream, command.nbytes, label)

@@ -25,6 +25,7 @@ from npurt.engine._graph_memory import GraphMemory
 from npurt.engine._operation import Cost, Operation
 from npurt.engine._resource import Resource
 from npurt.engine._scheduling import enqueue
+from npurt.engine._span import Span
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable
 from npurt.errors import CaptureError, ClosedError
@@ -57,6 +58,9 @@ class Replay(Operation):
         label = GraphLabel(own, own, self.stream.note_failure)
         label.captured = self.captured
         return label
+
+    def may_read_unwritten(self, span: Span) -> bool:
+        return span.allocation in self.written_first
 
     @property
     def cost(self) -> Cost:

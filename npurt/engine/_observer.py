@@ -10,6 +10,7 @@ from npurt.driver import Label, Site
 if TYPE_CHECKING:
     from npurt.engine._allocation import Allocation
     from npurt.engine._clock import Clock, Timestamp
+    from npurt.engine._footprint import Footprint
     from npurt.engine._operation import Operation
     from npurt.engine._span import Span
     from npurt.engine._stream_state import StreamState
@@ -26,8 +27,8 @@ class HostAccess(NamedTuple):
     is_write: bool
     start: int
     end: int
-    touches: Callable[[int, int], bool] | None = None
-    """For an access with gaps: whether it reaches any address in a given range."""
+    scattered: Callable[[], Footprint] | None = None
+    """For an access with gaps: works out its bytes, which can be slow."""
 
 
 class Observer:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from npurt.driver import CommLabel, Elementwise, Label, Matmul, Operand, Site
+from npurt.driver import CommLabel, Elementwise, Label, Matmul, Operand, Site, StridedElementwise
 from npurt.engine._commands import Command
 
 if TYPE_CHECKING:
@@ -106,10 +106,15 @@ class Operation:
             return Label(self.name, self.site, position)
         return CommLabel(self.name, self.site, position, self.comm_info.operands)
 
+    def may_read_unwritten(self, span: Span) -> bool:
+        """Return whether it is no mistake if nothing has written one of its `reads` before it."""
+        return False
+
     @property
     def cost(self) -> Cost:
         """Its arithmetic and its memory traffic. What a Python kernel computes is unknown, and counts as none."""
-        arithmetic = (work for work in self.commands if isinstance(work, Elementwise))
+        commands = (each.work if isinstance(each, StridedElementwise) else each for each in self.commands)
+        arithmetic = (work for work in commands if isinstance(work, Elementwise))
         flops = sum(work.size for work in arithmetic if work.op not in ("fill", "cast"))
         products = (work for work in self.commands if isinstance(work, Matmul))
         flops += sum(2 * math.prod(work.out.shape) * work.a.shape[-1] for work in products)

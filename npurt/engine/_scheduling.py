@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from npurt._threads import critical
-from npurt.driver import Label
+from npurt.driver import Capability, Label
 from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import call_site
 from npurt.engine._capture import CapturedStream, capture_of
@@ -108,18 +108,19 @@ def stream_wait(stream: StreamState, recorded: RecordedEvent) -> None:
     if (branch := source if isinstance(source, CapturedStream) else stream.captured) is not None:
         branch.capture.wait(stream, recorded)
         return
+    wait = stream.handle.wait
     if source.device is not stream.device:
-        raise ValueError(
-            f"{stream} cannot wait for {source}: waits do not cross devices; synchronize the other one on the host "
-            "first"
-        )
+        if source.runtime is not stream.runtime:
+            raise ValueError(f"{stream} cannot wait for {source}, which is of another runtime; see fresh_runtime()")
+        stream.runtime.require(Capability.PEER_ACCESS, f"making {stream} wait for {source}")
+        wait = stream.handle.wait_peer
     with stream.lock:
         stream.check_open()
         if source is stream:
             note_empty_wait(stream, "is for the stream itself")
             return
         label = Label("wait", call_site(), stream.position + 1)
-        stream.handle.wait(recorded.event, label)
+        wait(recorded.event, label)
         stream.clock, stream.position = stream.clock_after(recorded.timestamp, stream.clock), label.position
         stream.drop_closed_from_clock()
         for hook in stream.runtime.services.observers.stream_waited:

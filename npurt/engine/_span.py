@@ -1,26 +1,65 @@
-"""Ranges of bytes: what an operation declares that it reads or writes."""
+"""Spans of memory: what an operation declares that it reads or writes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 from npurt._threads import critical
 from npurt.driver import Label
 from npurt.engine._allocation import Owner
 from npurt.engine._call_site import call_site
+from npurt.engine._footprint import Footprint
 from npurt.engine._observer import HostAccess
 
 
 class Span:
-    """A contiguous range of bytes in an allocation, which it keeps alive. The engine knows no dtype or shape."""
+    """Bytes of an allocation, which it keeps alive. The engine knows no dtype or shape.
 
-    __slots__ = ("address", "allocation", "nbytes", "owner")
+    `address` is its lowest byte. It is the `nbytes` from there on, unless it is `scattered`.
+    """
+
+    __slots__ = ("address", "allocation", "nbytes", "owner", "scattered")
+
+    is_upper_bound = False
+    """Whether work may leave any part of it untouched, so that a read of unwritten bytes is not certain."""
 
     def __init__(self, owner: Owner, address: int, nbytes: int) -> None:
         self.owner = owner
         self.allocation = owner.allocation
         self.address = address
         self.nbytes = nbytes
+        """The bytes in all its elements, which is what work on it moves."""
+        self.scattered: Footprint | None = None
+        """Its bytes, if it has gaps or elements that share memory."""
+
+    @staticmethod
+    def strided(owner: Owner, address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Span:
+        """Return the span of an array whose first element is at `address`. Strides are in bytes, and may be 0."""
+        span = Span(owner, address, math.prod(shape) * itemsize)
+        span.narrow_to(Footprint.of((address,), shape, strides, itemsize))
+        return span
+
+    def narrow_to(self, footprint: Footprint) -> None:
+        """Set the bytes of a span that is being built, and whose `nbytes` is set."""
+        if self.nbytes:
+            self.address = footprint.start
+            self.scattered = footprint if footprint.has_gaps or footprint.width != self.nbytes else None
+
+    @property
+    def end(self) -> int:
+        """The address after its highest byte."""
+        return self.address + self.nbytes if self.scattered is None else self.scattered.end
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.scattered or Footprint.between(self.address, self.address + self.nbytes)
+
+    @property
+    def key(self) -> Hashable:
+        """A value that is equal for spans of the same bytes, whatever their shapes and the order of axes or rows."""
+        return self.footprint.canonical()
 
     @property
     def itemsize(self) -> int:
@@ -32,6 +71,9 @@ class Span:
         return f"{self.nbytes}-byte"
 
     def overlaps(self, other: Span) -> bool:
+        """Return whether the two have a byte in common."""
+        if self.scattered is not None or other.scattered is not None:
+            return self.footprint.overlaps(other.footprint)
         return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
 
     @critical
@@ -47,19 +89,21 @@ class Span:
         *,
         is_write: bool,
         bounds: tuple[int, int] | None = None,
-        touches: Callable[[int, int], bool] | None = None,
+        scattered: Callable[[], Footprint] | None = None,
     ) -> None:
         """Announce that the host is about to touch this span, or the addresses within `bounds`.
 
-        For an access with gaps, `touches` tells whether it reaches any address of a given range.
+        If an access within `bounds` has gaps, `scattered` works out its bytes.
         """
         runtime = self.allocation.runtime
         runtime.enter()
         self.allocation.check_live()
-        start, end = bounds or (self.address, self.address + self.nbytes)
+        if bounds is None and self.scattered is not None:
+            scattered = partial(getattr, self, "footprint")
+        start, end = bounds or (self.address, self.end)
         if start < end:
             for hook in runtime.services.observers.host_accessed:
-                _notify(hook, HostAccess(Label(name, call_site()), self, is_write, start, end, touches))
+                _notify(hook, HostAccess(Label(name, call_site()), self, is_write, start, end, scattered))
 
 
 @critical

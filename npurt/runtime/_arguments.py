@@ -20,7 +20,7 @@ from npurt.driver import is_bfloat16, is_float8
 from npurt.errors import OutOfMemoryError
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
-_MAX_DIMENSIONS = 32
+MAX_DIMENSIONS = 32
 _ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _BYTE = np.dtype(np.uint8)
 
@@ -69,8 +69,8 @@ def as_dimensions(shape: ShapeLike) -> tuple[int, ...]:
         dimensions = tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"shape must be an integer or a tuple of integers, not {shape!r:.80}") from None
-    if len(dimensions) > _MAX_DIMENSIONS:
-        raise ValueError(f"a shape has at most {_MAX_DIMENSIONS} dimensions, not {len(dimensions)}")
+    if len(dimensions) > MAX_DIMENSIONS:
+        raise ValueError(f"a shape has at most {MAX_DIMENSIONS} dimensions, not {len(dimensions)}")
     return dimensions
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
-import operator
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import Self
 
 from npurt._threads import this_thread
-from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype, describe
-from npurt.runtime._array_span import ArraySpan
+from npurt.runtime._arguments import ShapeLike, as_dimensions, as_dtype
+from npurt.runtime._array_span import ArraySpan, RowsSpan
 from npurt.runtime._dlpack import dlpack_device, export_capsule, import_tensor
 from npurt.runtime._host_access import note_view_access
 from npurt.runtime._not_picklable import NotPicklable
+from npurt.runtime._rows import OnlyRows, RowsLike, as_rows
 from npurt.runtime._values import check_numeric, convert, from_python, plainly_fits
+from npurt.runtime._views import index_view, permuted, reshaped, retyped
 
 _B = TypeVar("_B", bound="Buffer")
 
@@ -34,7 +34,8 @@ class Buffer(NotPicklable):
         span = self._span
         place = "" if span.device is None else f" on device {span.device.index}"
         freed = "" if span.allocation.is_live else ", freed"
-        return f"<npurt.{type(self).__name__} {span.shape} {span.dtype}{place}{freed}>"
+        layout = "" if span.is_contiguous else f" with strides {span.strides}"
+        return f"<npurt.{type(self).__name__} {span.shape} {span.dtype}{layout}{place}{freed}>"
 
     def __len__(self) -> int:
         if not self._span.shape:
@@ -69,6 +70,73 @@ class Buffer(NotPicklable):
         """The number of bytes in all elements together."""
         return self._span.nbytes
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one index of each dimension to the next, as in NumPy."""
+        return self._span.strides
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements are next to each other in row-major order, as communication needs them."""
+        return self._span.is_contiguous
+
+    @property
+    def T(self) -> Self:
+        """A view with the dimensions in reverse order."""
+        return self.permute(*reversed(range(self.ndim)))
+
+    def permute(self, *axes: ShapeLike) -> Self:
+        """View the same elements with the dimensions in another order. Nothing is copied or queued.
+
+        Args:
+            *axes: Which dimension of this array each one of the view is, one by one or as a tuple. Negative ones count
+                from the end.
+
+        Returns:
+            A view that shares this array's memory.
+
+        Raises:
+            ValueError: `axes` does not name each dimension once.
+            ClosedError: The array was freed.
+
+        Example:
+            >>> npurt.Device(0).empty((2, 3, 4)).permute(1, 0, 2).strides
+            (16, 48, 4)
+        """
+        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        return wrap(type(self), permuted(self._live_span(), given))
+
+    def only(self, rows: RowsLike) -> OnlyRows:
+        """Pass this array to a kernel, with a promise that the kernel touches only some rows. It does not block.
+
+        The kernel gets the whole array, and other streams may use the other rows meanwhile. Under the checker, a kernel
+        that changes another row of an array of up to 1 MiB fails, unless another of its arguments shares that memory.
+
+        Args:
+            rows: Indexes of the first dimension, from 0, on the host. They are read now. They may repeat, and may be a
+                set or a table of any shape.
+
+        Returns:
+            An object to pass to a kernel in place of the array, any number of times.
+
+        Raises:
+            TypeError: `rows` does not hold integers, or is on a device.
+            ValueError: A row is out of range, or the array is 0-d.
+            ClosedError: The array was freed.
+
+        Example:
+            >>> @npurt.kernel(writes=["pool"])
+            ... def append(pool, page):
+            ...     pool[page] = 1
+            >>> pool = npurt.Device(0).zeros(3)
+            >>> append(pool.only([2]), 2)
+            >>> pool.numpy().tolist()
+            [0.0, 0.0, 1.0]
+        """
+        span = self._live_span()
+        promised = tuple(sorted(set(as_rows("only: rows", rows, span.shape, is_ordered=False))))
+        return OnlyRows(self, RowsSpan(span, promised, is_upper_bound=True))
+
     def data_ptr(self) -> int:
         """Get the array's address, to pass to native code. The call does not block.
 
@@ -94,18 +162,12 @@ class Buffer(NotPicklable):
             A view that shares this array's memory.
 
         Raises:
-            ValueError: The shape has a different number of elements.
+            ValueError: The shape has a different number of elements, or no view of this strided array has it.
             ClosedError: The array was freed.
         """
         span = self._live_span()
         given: Any = shape[0] if len(shape) == 1 else shape
-        wanted = dimensions = as_dimensions(given)
-        known = -math.prod(wanted)
-        if wanted.count(-1) == 1 and known > 0:
-            dimensions = tuple(span.size // known if size == -1 else size for size in wanted)
-        if math.prod(dimensions) != span.size or min(dimensions, default=0) < 0:
-            raise ValueError(f"cannot reshape {span.shape}, which has {span.size} elements, to {wanted}")
-        return wrap(type(self), span.part(0, dimensions))
+        return wrap(type(self), reshaped(span, as_dimensions(given)))
 
     def view(self, dtype: DTypeLike) -> Self:
         """View the same bytes as another dtype. Nothing is copied or queued.
@@ -118,25 +180,13 @@ class Buffer(NotPicklable):
 
         Raises:
             TypeError: The dtype is not supported.
-            ValueError: The last dimension is not a whole number of new elements, or the array is misaligned for them.
+            ValueError: The last dimension has gaps or is not a whole number of new elements, or the array is
+                misaligned for them.
             ClosedError: The array was freed.
         """
         if isinstance(dtype, int) or (isinstance(dtype, tuple | list) and dtype and isinstance(dtype[0], int)):
             raise TypeError(f"view() takes a dtype, not the shape {dtype}; use reshape()")
-        span, dtype = self._live_span(), as_dtype(dtype)
-        shape = span.shape
-        if dtype.itemsize != span.dtype.itemsize:
-            if not shape or shape[-1] * span.dtype.itemsize % dtype.itemsize:
-                raise ValueError(
-                    f"cannot view {shape} {span.dtype} as {dtype}: the last dimension must hold a whole number "
-                    f"of {dtype.itemsize}-byte elements; reshape or slice it first"
-                )
-            shape = (*shape[:-1], shape[-1] * span.dtype.itemsize // dtype.itemsize)
-        if span.address % dtype.itemsize:
-            raise ValueError(
-                f"cannot view this slice as {dtype}: it must start at a multiple of {dtype.itemsize} bytes"
-            )
-        return wrap(type(self), ArraySpan(span.owner, span.address, shape, dtype))
+        return wrap(type(self), retyped(self._live_span(), as_dtype(dtype)))
 
     def free(self) -> None:
         """Give the memory back to its allocator, without waiting for the last reference to go.
@@ -174,26 +224,8 @@ class Buffer(NotPicklable):
         self._span.allocation.check_live()
         return self._span
 
-    def _rows(self, index: SupportsIndex | slice) -> Self:
-        """Return a view of one row, or of consecutive rows."""
-        span = self._live_span()
-        if not span.shape:
-            raise IndexError("a 0-d array cannot be indexed; reshape(1) it first")
-        length, rest = span.shape[0], span.shape[1:]
-        if isinstance(index, slice):
-            start, stop, step = index.indices(length)
-            if step != 1:
-                raise ValueError(f"a slice with step {step} is not contiguous, as npurt arrays must be; use a kernel")
-            return wrap(type(self), span.part(start * math.prod(rest), (max(stop - start, 0), *rest)))
-        if isinstance(index, bool) or not isinstance(index, int | np.integer):
-            raise TypeError(
-                f"a view is x[i] or x[a:b] along the first axis, not {describe(index)}; chain them as in "
-                "x[i][a:b], or use a kernel"
-            )
-        row = operator.index(index)
-        if not -length <= row < length:
-            raise IndexError(f"index {row} is out of range for {length} rows")
-        return wrap(type(self), span.part(row % length * math.prod(rest), rest))
+    def _index(self, index: Any) -> Self:
+        return wrap(type(self), index_view(self._live_span(), index))
 
 
 def wrap(kind: type[_B], span: ArraySpan) -> _B:
@@ -214,6 +246,8 @@ def as_host_array(value: Any, dtype: np.dtype[Any] | None = None) -> np.ndarray[
             raise TypeError(f"{value!r} is not host data; download it with numpy(), or copy it with copy_from()")
         value._span.note_host_access("host read", is_write=False)
         return value._span.borrow(writable=False)
+    if isinstance(value, OnlyRows):
+        raise TypeError(f"{value!r} is only for a kernel; to copy some rows, use copy_from(src, src_rows=)")
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         array = import_tensor(value)
     elif hasattr(value, "dtype"):

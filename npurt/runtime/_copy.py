@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, address_of
-from npurt.engine import Copy, HostCall, Operation, Runtime, StreamState, call_site, enqueue, wait_for_result, warn_at
+from npurt.engine import HostCall, Operation, Runtime, StreamState, call_site, enqueue, wait_for_result, warn_at
 from npurt.errors import NpurtWarning
-from npurt.runtime._array_span import ArraySpan, allocate_pinned, pinned_spans_behind
+from npurt.runtime._array_span import ArraySpan, RowsSpan, allocate_device, allocate_pinned, pinned_spans_behind
 from npurt.runtime._buffer import Buffer, as_host_array
+from npurt.runtime._copy_commands import copy_commands
 from npurt.runtime._host_work import Viewer, run_on_host
+from npurt.runtime._rows import as_rows, check_distinct
 from npurt.runtime._stream import Stream, resolve_stream
 
 _CHUNK = 16 << 20
@@ -21,29 +23,74 @@ _CHUNK = 16 << 20
 _warned_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
-def copy_into(target: ArraySpan, source: Any, stream: Stream | None) -> None:
+def copy_into(target: ArraySpan, source: Any, stream: Stream | None, rows: Any = None, src_rows: Any = None) -> None:
     """Implement `copy_from`, for a device or pinned target and any source."""
-    if isinstance(source, Buffer) and (target.device or source._span.device or stream is not None):
-        _copy_queued(target, source._live_span(), resolve_stream("copy_from", stream, (target, source._span)))
+    if rows is not None:
+        target = RowsSpan(target, as_rows("copy_from: rows", rows, target.shape))
+        check_distinct("copy_from: rows", target.rows)
+    if not isinstance(source, Buffer):
+        _copy_host_data(target, source, stream, src_rows)
         return
+    span = source._live_span()
+    if src_rows is not None:
+        span = RowsSpan(span, as_rows("copy_from: src_rows", src_rows, span.shape))
+    if target.device or span.device or stream is not None:
+        _copy_queued("copy_from", target, span, _stream_for(target, span, stream))
+    else:
+        _check_alike("copy_from", target, span)
+        span.note_host_access("host read", is_write=False)
+        target.note_host_access("host write", is_write=True)
+        _assign(target.borrow(writable=True), target.rows, span.borrow(writable=False), span.rows)
+
+
+def duplicate(source: ArraySpan, stream: Stream | None) -> ArraySpan:
+    """Implement `Array.copy`."""
+    stream_state = resolve_stream("copy", stream, (source,))
+    target = allocate_device(stream_state.device, source.shape, source.dtype, stream_state)
+    _copy_queued("copy", target, source, stream_state)
+    return target
+
+
+def _stream_for(target: ArraySpan, source: ArraySpan, stream: Stream | None) -> StreamState:
+    """Return the stream for a copy. One between devices runs on either, and by default on the target's."""
+    if target.device is source.device or not (target.device and source.device) or target.runtime is not source.runtime:
+        return resolve_stream("copy_from", stream, (target, source))
+    is_at_source = isinstance(stream, Stream) and stream._state.device is source.device
+    return resolve_stream("copy_from", stream, (source if is_at_source else target,))
+
+
+def _copy_host_data(target: ArraySpan, source: Any, stream: Stream | None, src_rows: Any) -> None:
+    if src_rows is not None:
+        # Indexing an array as it is lets a `host_view` declare a read of those rows alone.
+        source = source if isinstance(source, np.ndarray) else as_host_array(source, target.dtype)
+        source = source[list(as_rows("copy_from: src_rows", src_rows, source.shape))]
     values = as_host_array(source, target.dtype)
     _check_alike("copy_from", target, values)
     if target.device is None and stream is None:
         target.note_host_access("host write", is_write=True)
-        target.borrow(writable=True)[...] = values
+        _assign(target.borrow(writable=True), target.rows, values)
     else:
         stream_state = resolve_stream("copy_from", stream, (target,))
-        if values.nbytes and values.dtype.isnative and pinned_spans_behind(values):
+        if values.dtype.isnative and values.flags.c_contiguous and pinned_spans_behind(values):
             _warn_of_needless_wait(target.runtime)
         _upload(target, values, stream_state)
+
+
+def _assign(
+    target: np.ndarray[Any, Any],
+    rows: tuple[int, ...] | None,
+    source: np.ndarray[Any, Any],
+    src_rows: tuple[int, ...] | None = None,
+) -> None:
+    target[... if rows is None else list(rows)] = source if src_rows is None else source[list(src_rows)]
 
 
 def _warn_of_needless_wait(runtime: Runtime) -> None:
     if runtime not in _warned_runtimes:
         message = (
             "this copy_from blocks until the stream has done it, because its source is a NumPy view of pinned memory, "
-            "as pinned[i] is. To return at once, pass a PinnedArray: pinned itself, pinned.slice(a, b), or for one row "
-            "pinned.slice(i, i + 1).reshape(target.shape). This is said only once"
+            "as pinned[i] is. To return at once, pass a PinnedArray: pinned itself, or a view such as pinned.at[i] or "
+            "pinned.slice(a, b). This is said only once"
         )
         warn_at(call_site(), message, NpurtWarning)
         _warned_runtimes.add(runtime)
@@ -57,27 +104,25 @@ def _check_alike(name: str, target: ArraySpan | np.ndarray[Any, Any], source: Ar
             "astype() on the host or npurt.ops.cast on the device"
         )
     if target.shape != source.shape:
-        raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; reshape or slice one of them")
+        has_rows = isinstance(target, RowsSpan) or isinstance(source, RowsSpan)
+        fix = "select equally many rows of one shape on each side" if has_rows else "reshape or slice one of them"
+        raise ValueError(f"{name} cannot copy shape {source.shape} into {target.shape}; {fix}")
 
 
-def _copy_queued(target: ArraySpan, source: ArraySpan, stream: StreamState) -> Operation:
+def _copy_queued(name: str, target: ArraySpan, source: ArraySpan, stream: StreamState) -> Operation:
     """Queue a copy between device or pinned arrays, without waiting for it."""
-    _check_alike("copy_from", target, source)
-    is_same = target.address == source.address
-    if target.overlaps(source) and not is_same:
-        raise ValueError("copy_from: source and target overlap; copy through a temporary array")
+    _check_alike(name, target, source)
+    overlaps = target.device is source.device and target.overlaps(source)
+    if overlaps and not target.is_same_view(source):
+        raise ValueError(f"{name}: source and target overlap; copy through a temporary array")
     if target.device is None and source.device is None:  # a device's copy engine cannot copy from host to host
 
         def make_call(view: Viewer) -> HostCall:
-            return HostCall(np.copyto, (view(target, True), view(source, False)))
+            return HostCall(_assign, (view(target, True), target.rows, view(source, False), source.rows))
 
-        return run_on_host("copy_from", stream, (source,), (target,), make_call)
-    if target.device and source.device:
-        kind = CopyKind.DEVICE_TO_DEVICE
-    else:
-        kind = CopyKind.HOST_TO_DEVICE if target.device else CopyKind.DEVICE_TO_HOST
-    commands = [Copy(target.address, source.address, target.nbytes, kind)] if target.nbytes and not is_same else []
-    operation = Operation("copy_from", call_site(), stream, (source,), (target,), commands)
+        return run_on_host(name, stream, (source,), (target,), make_call)
+    commands = [] if overlaps else copy_commands(target, source)
+    operation = Operation(name, call_site(), stream, (source,), (target,), commands)
     enqueue(operation)
     return operation
 
@@ -87,13 +132,17 @@ def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState
     services = stream.runtime.services
     if services.has_host_access or target.device is None or not target.nbytes:
         operation = run_on_host(
-            "copy_from", stream, (), (target,), lambda view: HostCall(np.copyto, (view(target, True), values))
+            "copy_from",
+            stream,
+            (),
+            (target,),
+            lambda view: HostCall(_assign, (view(target, True), target.rows, values)),
         )
     else:
         # An asynchronous copy from pageable memory is undefined, so the values go through pinned memory.
         staging = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
         staging.borrow(writable=True)[...] = values
-        operation = _copy_queued(target, staging, stream)
+        operation = _copy_queued("copy_from", target, staging, stream)
     wait_for_result("copy_from", operation)
 
 
@@ -117,8 +166,8 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
         return result
     # The caller makes the last copy itself, since a host function would cost the stream a thread of its own.
     staging = allocate_pinned(stream_state.runtime, services.staging_allocator, source.shape, source.dtype)
-    command = Copy(staging.address, source.address, source.nbytes, CopyKind.DEVICE_TO_HOST)
-    operation = Operation("numpy", call_site(), stream_state, (source,), writes, (command,), retains=(staging,))
+    commands = copy_commands(staging, source)
+    operation = Operation("numpy", call_site(), stream_state, (source,), writes, commands, retains=(staging,))
     enqueue(operation)
     wait_for_result("numpy", operation)
     np.copyto(result, staging.borrow(writable=False))

@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import Elementwise, Site, is_float8
-from npurt.engine import Operation, StreamState, enqueue
+from npurt.driver import Capability, Elementwise, Site, StridedElementwise, apply_strided_elementwise, is_float8
+from npurt.engine import Command, HostCall, Operation, StreamState, enqueue
 from npurt.runtime._array_span import ArraySpan
+from npurt.runtime._views import merge_axes
+
+_new_tuple = tuple.__new__
+_BYTE = np.dtype(np.uint8)
 
 
 def queue_elementwise(
@@ -20,11 +24,23 @@ def queue_elementwise(
     scalar: np.ndarray[Any, Any] | None = None,
 ) -> None:
     """Queue `out = op(*inputs)`, for up to two inputs. `scalar` is the value to fill with, or the second operand."""
-    dtype, a = (inputs[0].dtype, inputs[0].address) if inputs else (out.dtype, 0)
-    b = inputs[1].address if len(inputs) > 1 else 0
-    out_dtype = out.dtype
-    if scalar is not None and is_float8(dtype):  # a fill, which drivers get as one of bytes
-        scalar = scalar.view(np.uint8)
-        dtype = out_dtype = scalar.dtype
-    commands = (Elementwise(op, out.size, dtype, out.address, out_dtype, a, b, scalar),) if out.size else ()
-    enqueue(Operation(op, site, stream, inputs, (out,), commands))
+    a, b = (inputs[0], inputs[-1]) if inputs else (out, out)
+    addresses = (a.address, b.address if len(inputs) > 1 else 0) if inputs else (0, 0)
+    # This is `Elementwise(...)` without the Python frame of its `__new__`, which every operation would pay for.
+    work = _new_tuple(Elementwise, (op, out.size, a.dtype, out.address, out.dtype, *addresses, scalar))
+    if scalar is not None and is_float8(out.dtype):  # a fill, which drivers get as one of bytes
+        work = work._replace(dtype=_BYTE, out_dtype=_BYTE, scalar=scalar.view(_BYTE))
+    command = work if out.is_contiguous and a.is_contiguous and b.is_contiguous else _strided(work, (out, *inputs))
+    enqueue(Operation(op, site, stream, inputs, (out,), (command,) if out.size else ()))
+
+
+def _strided(work: Elementwise, operands: tuple[ArraySpan, ...]) -> Command:
+    """Return the command for work on views. `operands` holds the output, and then the inputs."""
+    shape, layouts = merge_axes(operands[0].shape, [span.strides for span in operands], reorder=True)
+    if layouts == [(span.itemsize,) for span in operands]:  # all have no gaps, and the same order of axes
+        return work
+    strided, runtime = StridedElementwise(work, shape, *layouts), operands[0].runtime
+    if Capability.STRIDED_ELEMENTWISE not in runtime.driver.capabilities and runtime.services.has_host_access:
+        return HostCall(apply_strided_elementwise, (strided,))
+    runtime.require(Capability.STRIDED_ELEMENTWISE, f"{work.op} of an array that is not contiguous (use its copy())")
+    return strided

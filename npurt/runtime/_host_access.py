@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from npurt._threads import this_thread
-from npurt.driver import address_of, host_bytes
+from npurt.driver import address_of
+from npurt.engine import Footprint
 from npurt.runtime._array_span import ArraySpan, pinned_owner
 
 
@@ -25,20 +25,19 @@ def note_access(span: ArraySpan, view: np.ndarray[Any, Any], index: Any, *, is_w
         return
     name = "host write" if is_write else "host read"
     if not np.may_share_memory(chosen, view):  # an index with arrays in it makes a copy
-        addresses = functools.cache(lambda: _addresses(view, parts))
 
-        def touches(low: int, high: int) -> bool:
-            return bool(np.searchsorted(addresses(), low - view.itemsize, "right") < np.searchsorted(addresses(), high))
+        def elements() -> Footprint:
+            return Footprint.of(_addresses(view, parts).ravel().tolist(), (), (), view.itemsize)
 
-        span.note_host_access(name, is_write=is_write, bounds=_bounds(view), touches=touches)
+        span.note_host_access(name, is_write=is_write, bounds=_bounds(view), scattered=elements)
     elif chosen.flags.forc:
         span.note_host_access(name, is_write=is_write, bounds=_bounds(chosen))
     else:
 
-        def overlaps(low: int, high: int) -> bool:
-            return bool(np.shares_memory(chosen, host_bytes(low, high - low)))
+        def layout() -> Footprint:
+            return Footprint.of((address_of(chosen),), chosen.shape, chosen.strides, chosen.itemsize)
 
-        span.note_host_access(name, is_write=is_write, bounds=_bounds(chosen), touches=overlaps)
+        span.note_host_access(name, is_write=is_write, bounds=_bounds(chosen), scattered=layout)
 
 
 def note_view_access(view: np.ndarray[Any, Any], index: Any = ..., *, is_write: bool) -> None:
@@ -67,8 +66,8 @@ def _bounds(view: np.ndarray[Any, Any]) -> tuple[int, int]:
 
 
 def _addresses(view: np.ndarray[Any, Any], index: Any) -> np.ndarray[Any, Any]:
-    """Return the address of each element of `view[index]`, in ascending order."""
+    """Return the address of each element of `view[index]`."""
     addresses = np.int64(address_of(view))
     for grid, stride in zip(np.indices(view.shape, np.int64, sparse=True), view.strides, strict=True):
         addresses = addresses + np.broadcast_to(grid, view.shape)[index] * stride
-    return np.sort(addresses, axis=None)
+    return np.asarray(addresses)

@@ -16,6 +16,7 @@ from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._native import make_native_call
+from npurt.runtime._rows import OnlyRows, guard_rows
 from npurt.runtime._stream import Stream, resolve_stream
 
 
@@ -171,7 +172,7 @@ def _launch(
     writes: list[ArraySpan] = []
     others: dict[Any, Any] = {}
     for key, value in (*enumerate(args), *kwargs.items()) if kwargs else enumerate(args):
-        if isinstance(value, Buffer):
+        if isinstance(value, (Buffer, OnlyRows)):
             (writes if key in written else reads).append(value._span)
         elif key in written and value is not None:
             _refuse_written(name, key, value)
@@ -185,10 +186,11 @@ def _launch(
         return
     for wrap_kernel in stream_state.runtime.services.observers.wrap_kernel:
         function = wrap_kernel(name, site, stream_state, function, others)
+    function = guard_rows(function, writes, args, kwargs)
 
     def make_call(view: Viewer) -> HostCall:
         def convert(key: int | str, value: Any) -> Any:
-            if isinstance(value, Buffer):
+            if isinstance(value, (Buffer, OnlyRows)):
                 return view(value._span, key in written)
             return value.copy() if isinstance(value, np.ndarray) else value
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,14 +16,16 @@ from npurt.runtime._copy import copy_into
 from npurt.runtime._host_access import note_access
 from npurt.runtime._host_view import HostView
 from npurt.runtime._poison import poison
+from npurt.runtime._rows import RowsLike
 from npurt.runtime._stream import Stream
 
 
 class PinnedArray(Buffer):
-    """A contiguous array in pinned (page-locked) host memory, made by `empty_pinned` or `pin_memory`.
+    """An array in pinned (page-locked) host memory, made by `empty_pinned` or `pin_memory`.
 
     Devices copy to and from it asynchronously. `p[...]`, `p[...] = v` and `np.asarray(p)` access it at once, as in
-    NumPy, and wait for no stream. Wait for its copies first, or the race checker raises `RaceError`.
+    NumPy, and wait for no stream. Wait for its copies first, or the race checker raises `RaceError`. `p.at[...]` is a
+    view that is itself a pinned array.
 
     Example:
         >>> device = npurt.Device(0)
@@ -34,6 +36,11 @@ class PinnedArray(Buffer):
     """
 
     __slots__ = ()
+
+    @property
+    def at(self) -> _Views:
+        """Makes views that are pinned arrays: `p.at[i]` or `p.at[:, a:b]`, with the indexes that `Array` takes."""
+        return _Views(self)
 
     def slice(self, start: int | None, stop: int | None, /) -> Self:
         """View consecutive rows as a pinned array. `p[start:stop]` gives a NumPy view instead.
@@ -49,7 +56,7 @@ class PinnedArray(Buffer):
             IndexError: The array is 0-d.
             ClosedError: The array was freed.
         """
-        return self._rows(slice(start, stop))
+        return self._index(slice(start, stop))
 
     def host_view(self) -> np.ndarray[Any, Any]:
         """View the memory as a NumPy array that the race checker follows. The call neither blocks nor touches it.
@@ -74,7 +81,25 @@ class PinnedArray(Buffer):
         """
         return self._live_span().export().view(HostView)
 
-    def copy_from(self, src: Any, *, stream: Stream | None = None) -> Self:
+    def copy(self, *, stream: Stream | None = None) -> Self:
+        """Copy the elements into a new contiguous pinned array, at once or, given a stream, without blocking.
+
+        Args:
+            stream: The stream to queue the copy on. Wait for it before the host touches the result.
+
+        Returns:
+            The new array.
+
+        Raises:
+            RaceError: Queued work writes this array, and nothing orders it before the copy.
+            OutOfMemoryError: The memory could not be allocated.
+        """
+        span = self._live_span()
+        return wrap(type(self), _allocate(span.shape, span.dtype)).copy_from(self, stream=stream)
+
+    def copy_from(
+        self, src: Any, *, rows: RowsLike | None = None, src_rows: RowsLike | None = None, stream: Stream | None = None
+    ) -> Self:
         """Copy values into this array.
 
         From an `Array`, the call returns once the copy is queued. From the host, the copy is made at once unless
@@ -83,6 +108,9 @@ class PinnedArray(Buffer):
         Args:
             src: A device array, a pinned array or other host data, of the same shape and dtype. Python numbers and
                 lists are converted to this array's dtype.
+            rows: The rows of this array to write, each once, as a list or a NumPy array that is read now. By default
+                all. With `rows` or `src_rows`, it is the selections whose shapes must be the same.
+            src_rows: The rows of `src` to read, in the same order. They may repeat. By default all.
             stream: The stream to run on. For a device array, the default is its device's default stream.
 
         Returns:
@@ -90,12 +118,12 @@ class PinnedArray(Buffer):
 
         Raises:
             TypeError: The dtypes differ.
-            ValueError: The shapes differ, `stream` is of another device than `src`, the dtype cannot hold a value, or
-                the arrays of a queued copy partly overlap.
+            ValueError: The shapes differ, `stream` is of another device than `src`, the dtype cannot hold a value, a
+                row is out of range or repeated in `rows`, or the arrays of a queued copy partly overlap.
             RaceError: Queued work uses one of the arrays, and nothing orders it before the copy.
             NpurtError: The call blocked, and earlier work on the stream had failed.
         """
-        copy_into(self._live_span(), src, stream)
+        copy_into(self._live_span(), src, stream, rows, src_rows)
         return self
 
     def __getitem__(self, index: Any) -> Any:
@@ -118,6 +146,21 @@ class PinnedArray(Buffer):
         span = self._live_span()
         if span.runtime.services.observers.host_accessed:
             note_access(span, span.borrow(writable=False), index, is_write=is_write)
+
+
+class _Views:
+    """What `PinnedArray.at` returns."""
+
+    __slots__ = ("_array",)
+
+    def __init__(self, array: PinnedArray) -> None:
+        self._array = array
+
+    def __getitem__(self, index: Any) -> PinnedArray:
+        return self._array._index(index)
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("p.at[...] only makes a view; write p[...] = value, or p.at[...].copy_from(src)")
 
 
 def empty_pinned(shape: ShapeLike, dtype: DTypeLike = "float32") -> PinnedArray:

@@ -208,9 +208,10 @@ class Stream(NotPicklable):
 
         Args:
             event_or_stream: An event, whose latest record is waited for, or a stream, whose work queued so far is.
+                It may be of another device of this process.
 
         Raises:
-            ValueError: The event or stream is of another device.
+            UnsupportedError: The event or stream is of another device, and the driver has no waits between devices.
             ClosedError: Either stream is closed.
 
         Example:
@@ -358,6 +359,6 @@ def _refuse_mixture(name: str, first: str, device: DeviceState, second: str, oth
     if device.runtime is not other.runtime:
         raise ValueError(f"{name} mixes objects from inside and outside fresh_runtime(); make them all inside")
     raise ValueError(
-        f"{name} mixes {first} with {second}, but work stays on one device; move data through the host with "
-        "numpy(), or send it with a communicator"
+        f"{name} mixes {first} with {second}, but work stays on one device; move data with copy_from(), on a stream "
+        "of either device, or send it with a communicator"
     )

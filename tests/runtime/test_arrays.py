@@ -61,9 +61,9 @@ def test_views_share_memory(device):
 @pytest.mark.parametrize(
     ("mistake", "kind", "text"),
     [
-        (lambda x: x[::2], ValueError, "step 2"),
+        (lambda x: x[::-2], ValueError, "not -2"),
         (lambda x: x[4], IndexError, "index 4"),
-        (lambda x: x[0, 1], TypeError, "x[i][a:b]"),
+        (lambda x: x[0, 1], IndexError, "too many"),
         (lambda x: x[0][0], IndexError, "0-d"),
         (lambda x: x.reshape(3), ValueError, "4 elements"),
         (lambda x: x.reshape(-2, -2), ValueError, "(-2, -2)"),
@@ -73,7 +73,7 @@ def test_views_share_memory(device):
         (lambda x: x.copy_from([1, 2]), ValueError, "(2,) into (4,)"),
         (lambda x: x.copy_from([0.5] * 4), ValueError, "cannot hold"),
         (lambda x: x[1:].copy_from(x[:3]), ValueError, "overlap"),
-        (lambda x: x.copy_from(npurt.Device(1).zeros(4, "int32")), ValueError, "device 1"),
+        (lambda x: x.copy_from(x, stream=npurt.Device(1).default_stream), ValueError, "device 1"),
         (lambda x: x.numpy(stream=npurt.Device(1).default_stream), ValueError, "device 1"),
         (lambda x: x.numpy(stream=0), TypeError, "Stream"),
         (lambda x: x.numpy(out=np.zeros(5, "int32")), ValueError, "(5,)"),

@@ -104,7 +104,7 @@ def test_an_upload_from_a_numpy_view_says_once_that_it_blocks(device, pinned):
         for row in range(4):
             pool[row].copy_from(pinned[row])
     assert [f"{warning.filename}:{warning.lineno}" for warning in caught] == [here(-1)]
-    assert_names(caught[0].message, "blocks", "pinned.slice(i, i + 1).reshape(target.shape)")
+    assert_names(caught[0].message, "blocks", "pinned.at[i]")
     with hold(device.default_stream):
         pool[0].copy_from(pinned.slice(1, 2).reshape(pool[0].shape))
     assert pool.numpy().tolist() == GRID[[1, 1, 2, 3]].tolist()

@@ -66,7 +66,6 @@ def test_a_kernel_may_not_call_npurt(stream):
         (lambda x: ops.add(x, x.view("float32")), TypeError, "float32"),
         (lambda x: ops.add(x[1:], 1, out=x[:3]), ValueError, "overlaps"),
         (lambda x: x.device.default_stream.close(), ValueError, "cannot be closed"),
-        (lambda x: x.device.default_stream.wait(npurt.Device(1).default_stream), ValueError, "cross devices"),
         (lambda x: x.device.default_stream.synchronize(-1), ValueError, "-1"),
         (lambda x: x.device.default_stream.record().elapsed_ms(npurt.Event()), ValueError, "timing=True"),
         (lambda x: npurt.Event(timing=True).elapsed_ms(npurt.Event()), ValueError, "never recorded"),

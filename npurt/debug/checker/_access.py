@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from npurt.driver import Label
-from npurt.engine import Clock, StreamState, precedes
+from npurt.engine import Clock, Footprint, StreamState, precedes
 
 
 class Access:
@@ -33,6 +33,10 @@ class AllocationWrite(Access):
     __slots__ = ()
 
 
+def forget_if_waited_for(access: Access | None) -> Access | None:
+    return access if access is not None and access.is_unsynchronized else None
+
+
 class AccessedRange(NamedTuple):
     """An access, with the addresses from `start` to `end` that it reads or writes."""
 
@@ -40,3 +44,9 @@ class AccessedRange(NamedTuple):
     end: int
     access: Access
     is_write: bool
+    scattered: Footprint | None = None
+    """All of its bytes, if it has gaps. It then touches only some of the range."""
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.scattered or Footprint.between(self.start, self.end)

@@ -20,10 +20,10 @@ from npurt.driver import Label, Site, format_callers
 from npurt.engine import (
     Allocation,
     Clock,
+    Footprint,
     HostAccess,
     Observer,
     Operation,
-    Replay,
     Span,
     StreamState,
     Timestamp,
@@ -104,12 +104,14 @@ class Checker(Observer):
             self._waits.note(stream, label, None, reason)
 
     def host_accessed(self, access: HostAccess) -> None:
-        label, span, is_write, start, end, touches = access
+        label, span, is_write, start, end, scattered = access
         history = span.allocation.history
         if not isinstance(history, History):
             return
         with self._lock:
-            self._check_race(label, None, {}, span, history, is_write, start, end, touches)
+            footprint = Footprint.between(start, end)
+            if any(history.unordered(footprint, None, {}, reads=is_write)):
+                self._check_race(label, None, {}, span, history, is_write, scattered() if scattered else footprint)
             if is_write and span.allocation.device is None:
                 self._watches.stop(span.allocation, start, end)
             elif is_write:
@@ -126,13 +128,19 @@ class Checker(Observer):
         for span in operation.reads:
             history = span.allocation.history
             if span.nbytes and isinstance(history, History):
-                history.note_read(span.address, span.address + span.nbytes, access)
+                if span.scattered is None:
+                    history.note_read(span.address, span.address + span.nbytes, access)
+                else:
+                    history.note_scattered(span.scattered, access, False)
                 if span.allocation.device is None:
                     self._watches.note_read(span, history, access)
         for span in operation.writes:
             history = span.allocation.history
             if span.nbytes and isinstance(history, History):
-                history.note_write(span.address, span.address + span.nbytes, access)
+                if span.scattered is None:
+                    history.note_write(span.address, span.address + span.nbytes, access)
+                else:
+                    history.note_scattered(span.scattered, access, True)
         if operation.comm_info is not None and operation.comm_info.is_collective:
             self._collectives.note(operation.comm_info.communicator, access)
 
@@ -144,16 +152,17 @@ class Checker(Observer):
                 history = span.allocation.history
                 if not isinstance(history, History):
                     continue
-                if history.is_external or not history.is_plainly_safe(is_write, stream, clock):
-                    doubtful.append((span, history, is_write, span.address, span.address + span.nbytes))
-        for span, history, is_write, start, end in doubtful:
-            if start < end:
-                self._check_race(operation.label, stream, clock, span, history, is_write, start, end)
-        for span, history, is_write, start, end in () if is_repeat else doubtful:
-            if start < end and not is_write:
+                if (history.is_external or not history.is_plainly_safe(is_write, stream, clock)) and span.nbytes:
+                    doubtful.append((span, history, is_write))
+        if not doubtful:
+            return
+        for span, history, is_write in doubtful:
+            self._check_race(operation.label, stream, clock, span, history, is_write, span.footprint)
+        for span, history, is_write in () if is_repeat else doubtful:
+            if not is_write:
                 _warn_if_unwritten(operation, span, history)
-            elif start < end and span.allocation.device is None:
-                self._watches.stop(span.allocation, start, end)  # now, before the device can have changed it
+            elif span.allocation.device is None:
+                self._watches.stop(span.allocation, span.address, span.end)  # now, before the device can change it
 
     def _check_race(
         self,
@@ -163,21 +172,26 @@ class Checker(Observer):
         span: Span,
         history: History,
         is_write: bool,
-        start: int,
-        end: int,
-        touches: Callable[[int, int], bool] | None = None,
+        footprint: Footprint,
     ) -> None:
-        """Report the conflicts that are not suppressed, starting with the one at the lowest address."""
-        conflicts = list(history.unordered(start, end, stream, clock, reads=is_write))
-        for earlier in sorted(conflicts, key=lambda conflict: (conflict.start, conflict.is_write)) if conflicts else ():
-            low, high = earlier.start, earlier.end
-            if not is_suppressed(low, high) and (touches is None or touches(low, high)):
-                describe = partial(self._describe_race, label, stream, is_write, span, earlier)
+        """Report the conflicts that are not suppressed: those with gaps, and then the rest from the lowest address."""
+        conflicts = list(history.unordered(footprint, stream, clock, reads=is_write))
+        for earlier in sorted(conflicts, key=_report_order) if conflicts else ():
+            if footprint.overlaps(earlier.footprint) and not is_suppressed(footprint, earlier.footprint):
+                describe = partial(self._describe_race, label, stream, is_write, span, footprint, earlier)
                 self._report(earlier.access.label.site, label.site, describe)
 
     def _describe_race(
-        self, label: Label, stream: StreamState | None, is_write: bool, span: Span, earlier: AccessedRange
+        self,
+        label: Label,
+        stream: StreamState | None,
+        is_write: bool,
+        span: Span,
+        footprint: Footprint,
+        earlier: AccessedRange,
     ) -> RaceError:
+        start, end = next(footprint.common(earlier.footprint))
+        earlier = earlier._replace(start=start, end=end)
         is_allocation = isinstance(earlier.access, AllocationWrite)
         reused = self._freed.last_access(earlier.start, earlier.end) if is_allocation else None
         wait = None if stream is None else self._waits.suspect(stream, earlier.access)
@@ -193,11 +207,18 @@ class Checker(Observer):
             self._warned.add(pair)
 
 
+def _report_order(conflict: AccessedRange) -> tuple[int, bool]:
+    """An access with gaps does not erase those that it overwrote, so it goes first. Its track put the latest first."""
+    return (-1 if conflict.scattered else conflict.start), conflict.is_write
+
+
 def _warn_if_unwritten(operation: Operation, span: Span, history: History) -> None:
-    if isinstance(operation, Replay) and span.allocation in operation.written_first:
+    if operation.may_read_unwritten(span):
         return
-    for low, high in history.unwritten(span.address, span.address + span.nbytes):
-        if not is_suppressed(low, high):
-            message = _report.unwritten(operation.label, operation.stream, span, low, high)
+    footprint = span.footprint
+    for unwritten in history.unwritten(footprint, only_if_all=span.is_upper_bound):
+        if footprint.overlaps(unwritten) and not is_suppressed(footprint, unwritten):
+            start, end = next(footprint.common(unwritten))
+            message = _report.unwritten(operation.label, operation.stream, span, start, end)
             warn_at(operation.site, message, UninitializedWarning)
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 from npurt.debug.checker._access import AccessedRange, AllocationWrite
 from npurt.debug.checker._history import History
 from npurt.driver import Site
+from npurt.engine import Footprint
 
 _LIMIT = 1 << 14
 
@@ -30,7 +31,9 @@ class FreedArrays:
             (earlier, history.site)
             for history in (*self._older.values(), *self._newer.values())
             if history.start < end and start < history.end
-            for earlier in history.unordered(max(start, history.start), min(end, history.end), None, {}, reads=True)
+            for earlier in history.unordered(
+                Footprint.between(max(start, history.start), min(end, history.end)), None, {}, reads=True
+            )
             if not isinstance(earlier.access, AllocationWrite)
         ]
         return max(found, key=lambda entry: entry[0].access.label.position, default=None)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from npurt.debug.checker._access import Access, AccessedRange
 from npurt.debug.checker._parts import Parts
+from npurt.debug.checker._scattered import Scattered
 from npurt.driver import Site
-from npurt.engine import Clock, StreamState
+from npurt.engine import Clock, Footprint, StreamState
 
 _MANY_READERS = 16
 
@@ -42,11 +43,21 @@ class History:
         return not self.reads or all(read.precedes(stream, clock) for read in self.reads.values())
 
     def unordered(
-        self, start: int, end: int, stream: StreamState | None, clock: Clock, *, reads: bool
+        self, footprint: Footprint, stream: StreamState | None, clock: Clock, *, reads: bool
     ) -> Iterator[AccessedRange]:
-        """Iterate over a range's writes, and its reads if asked, that are not ordered before `stream` or the host."""
-        if self.parts is not None:
-            yield from self.parts.unordered(start, end, stream, clock, reads)
+        """Iterate over the writes, and the reads if asked, that are not ordered before `stream` or the host.
+
+        They include all that overlap `footprint`. If that has gaps, they may include some that lie in those.
+        """
+        parts, start, end = self.parts, footprint.start, footprint.end
+        if parts is not None:
+            if parts.scattered is not None:
+                yield from parts.scattered.unordered(footprint, stream, clock, reads)
+            if len(footprint.starts) == 1:
+                yield from parts.unordered(start, end, stream, clock, reads)
+            elif parts.may_conflict(start, end, stream, clock, reads):
+                for low, high in footprint.cover():
+                    yield from parts.unordered(low, high, stream, clock, reads)
             return
         for read in self.reads.values() if reads else ():
             if not read.precedes(stream, clock):
@@ -54,13 +65,14 @@ class History:
         if self.write is not None and not self.write.precedes(stream, clock):
             yield AccessedRange(start, end, self.write, True)
 
-    def unwritten(self, start: int, end: int) -> list[tuple[int, int]]:
-        """Return the pieces of a range that nothing has written or read."""
+    def unwritten(self, footprint: Footprint, *, only_if_all: bool) -> Iterable[Footprint]:
+        """Return sets of bytes that nothing has written or read, among which are those of `footprint`."""
         if self.is_external or self.is_written:
-            return []
+            return ()
         if self.parts is None:
-            return [(start, end)]
-        return [(low, high) for low, high, is_written in self.parts.written.runs(start, end) if not is_written]
+            return (footprint,)
+        written = self.parts.written
+        return () if only_if_all and not written.lacks_all(footprint) else written.missing(footprint)
 
     def note_read(self, start: int, end: int, access: Access) -> None:
         """Remember a read. Its bytes count as written from now on, so that they are warned about only once."""
@@ -84,19 +96,33 @@ class History:
         else:
             self._note_part(start, end, access, True)
 
+    def note_scattered(self, footprint: Footprint, access: Access, is_write: bool) -> None:
+        """Remember a read or a write that may have gaps."""
+        if not footprint.has_gaps:
+            (self.note_write if is_write else self.note_read)(footprint.start, footprint.end, access)
+            return
+        parts = self.parts or self._split()
+        parts.scattered = parts.scattered or Scattered()
+        parts.scattered.note(footprint, access, is_write)
+        if not self.is_written:
+            parts.written.add(footprint)
+            self.is_written = parts.written.ranges.is_everywhere(True)
+
     def _note_part(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
-        parts = self.parts
-        if parts is None:
-            parts = Parts(self.start, self.end)
-            if self.write is not None:
-                parts.note(self.start, self.end, self.write, True)
-            for read in self.reads.values():
-                parts.note(self.start, self.end, read, False)
-            self.parts = parts
+        parts = self.parts or self._split()
         parts.note(start, end, access, is_write)
         if not self.is_written:
-            parts.written.assign(start, end, True)
-            self.is_written = parts.written.is_everywhere(True)
+            parts.written.ranges.assign(start, end, True)
+            self.is_written = parts.written.ranges.is_everywhere(True)
+
+    def _split(self) -> Parts:
+        parts = Parts(self.start, self.end)
+        if self.write is not None:
+            parts.note(self.start, self.end, self.write, True)
+        for read in self.reads.values():
+            parts.note(self.start, self.end, read, False)
+        self.parts = parts
+        return parts
 
 
 def _still_matters(read: Access, later: Access) -> bool:

@@ -6,14 +6,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npurt.debug.checker._access import Access, AccessedRange
+from npurt.debug.checker._access import Access, AccessedRange, forget_if_waited_for
+from npurt.debug.checker._scattered import Scattered
+from npurt.debug.checker._written import Written
 from npurt.engine import Clock, IntervalMap, StreamState
 
 _RECENT = 64
-
-
-def _forget_if_waited_for(access: Access | None) -> Access | None:
-    return access if access is not None and access.is_unsynchronized else None
 
 
 class _Track:
@@ -22,7 +20,7 @@ class _Track:
     __slots__ = ("ranges", "recent")
 
     def __init__(self, start: int, end: int) -> None:
-        self.ranges: IntervalMap[Access | None] = IntervalMap(start, end, None, _forget_if_waited_for)
+        self.ranges: IntervalMap[Access | None] = IntervalMap(start, end, None, forget_if_waited_for)
         self.recent: deque[tuple[int, int, Access]] = deque(maxlen=_RECENT)
         """The latest accesses, in stream order. They usually show that `ranges` need not be searched."""
 
@@ -47,7 +45,7 @@ class _ClosedTracks:
 
     def __init__(self, start: int, end: int) -> None:
         self._bounds = start, end
-        self._writes: IntervalMap[Access | None] = IntervalMap(start, end, None, _forget_if_waited_for)
+        self._writes: IntervalMap[Access | None] = IntervalMap(start, end, None, forget_if_waited_for)
         self._reads: IntervalMap[_Reads | None] = IntervalMap(start, end, None)
 
     def add(self, track: _Track, is_write: bool) -> None:
@@ -81,14 +79,16 @@ class Parts:
     of how they were filled. That keeps a loop linear that writes row i and then reads rows 0 to i.
     """
 
-    __slots__ = ("_closed", "_end", "_start", "_tracks", "written")
+    __slots__ = ("_closed", "_end", "_start", "_tracks", "scattered", "written")
 
     def __init__(self, start: int, end: int) -> None:
         self._start = start
         self._end = end
         self._tracks: dict[tuple[StreamState, bool], _Track] = {}
         self._closed: _ClosedTracks | None = None
-        self.written = IntervalMap(start, end, False)
+        self.scattered: Scattered | None = None
+        """The accesses with gaps, which `note` and `unordered` leave out."""
+        self.written = Written(start, end)
 
     def note(self, start: int, end: int, access: Access | None, is_write: bool) -> None:
         key = None if access is None else (access.stream, is_write)
@@ -112,6 +112,13 @@ class Parts:
             track.recent.append((start, end, access))
             track.ranges.assign(start, end, access)
             self._tracks[key] = track
+
+    def may_conflict(self, start: int, end: int, stream: StreamState | None, clock: Clock, reads: bool) -> bool:
+        """Return false if it is quick to tell that `unordered` finds nothing."""
+        return self._closed is not None or any(
+            (is_write or reads) and track.may_conflict(start, end, stream, clock)
+            for (_, is_write), track in self._tracks.items()
+        )
 
     def unordered(
         self, start: int, end: int, stream: StreamState | None, clock: Clock, reads: bool

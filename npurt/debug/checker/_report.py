@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
-from npurt.driver import CommLabel, Label, Site, format_callers, format_site
+from npurt.driver import Capability, CommLabel, Label, Site, format_callers, format_site
 from npurt.engine import Allocation, GraphLabel, Span, StreamState
 from npurt.errors import RaceError
 
@@ -50,13 +50,17 @@ def _describe_access(label: Label, is_write: bool, place: str, address: int | No
 
 
 def _fix(stream: StreamState | None, other: StreamState) -> str:
-    if stream is None or stream.device is not other.device:
+    if stream is None or (stream.device is not other.device and not _can_wait_for_peer(stream)):
         how = "work.synchronize()" if other.is_hidden else "its synchronize(), or an event's"
         return f"wait on the host for {_place(other, stream)} first, with {how}"
     if stream.is_hidden:
         return f"pass {_place(other)} as stream=, or a stream that has waited for it"
     how = "work.wait(stream)" if other.is_hidden else "stream.wait(other_stream) or stream.wait(event)"
-    return f"make {_place(stream)} wait for {_place(other)} first, with {how}"
+    return f"make {_place(stream, other)} wait for {_place(other, stream)} first, with {how}"
+
+
+def _can_wait_for_peer(stream: StreamState) -> bool:
+    return not stream.is_hidden and Capability.PEER_ACCESS in stream.runtime.driver.capabilities
 
 
 def race(
@@ -86,7 +90,7 @@ def race(
     else:
         lines.append(f"earlier: {_describe_access(other.label, earlier.is_write, place, earlier.start)}")
     if reused is not None:
-        (_, _, previous, was_write), site = reused
+        (_, _, previous, was_write, _), site = reused
         lines.append(
             f"         it reuses the array allocated at {format_site(site)}, and "
             f"{_describe_access(previous.label, was_write, _place(previous.stream))}"
@@ -96,6 +100,9 @@ def race(
     if wait is not None:
         lines.append(f"note:    the {wait[0]} {wait[1]}{format_callers(wait[0].site, _INDENT + 2)}")
     lines.append(f"fix:     {_fix(stream, other.stream)}")
+    is_partial = earlier.end - earlier.start < span.allocation.nbytes
+    if is_partial and any(each.name.startswith("kernel ") for each in (label, other.label)):
+        lines.append("         or, if the kernel leaves those bytes alone, pass it a view or x.only(rows)")
     return RaceError("\n  ".join(lines))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from npurt.engine import Span
+from npurt.engine import Footprint, Span
 from npurt.runtime import Buffer, describe
 
 _blocks: ContextVar[tuple[list[Span], ...]] = ContextVar("npurt suppressions", default=())
@@ -47,9 +47,20 @@ def suppress(*arrays: Buffer) -> Iterator[None]:
         _blocks.reset(token)
 
 
-def is_suppressed(start: int = 0, end: int = 0) -> bool:
-    """Return whether a finding about a range of addresses is suppressed. Pass no range for a finding without one."""
+def is_suppressed(first: Footprint | None = None, second: Footprint | None = None) -> bool:
+    """Return whether a finding is suppressed. It is about the bytes of `first` that are in `second`, or about none."""
     return any(
-        not spans or any(span.address <= start < end <= span.address + span.nbytes for span in spans)
+        not spans or (first is not None and any(_holds(span.footprint, first, second or first) for span in spans))
         for spans in _blocks.get()
+    )
+
+
+def _holds(array: Footprint, first: Footprint, second: Footprint) -> bool:
+    """Return whether an array holds all the bytes that two footprints have in common."""
+    start, end = max(first.start, second.start), min(first.end, second.end)
+    if array in (first, second) or (not array.has_gaps and array.start <= start and end <= array.end):
+        return True
+    return all(
+        sum(high - low for low, high in array.common(Footprint.between(start, end))) == end - start
+        for start, end in first.common(second)
     )

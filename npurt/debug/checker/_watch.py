@@ -10,14 +10,17 @@ import heapq
 import itertools
 import zlib
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Iterator
+
+import numpy as np
 
 from npurt.debug.checker._access import Access
 from npurt.debug.checker._history import History
 from npurt.debug.checker._report import describe_range, hidden_write
 from npurt.debug.checker._suppress import is_suppressed
-from npurt.driver import Site, host_bytes
-from npurt.engine import Allocation, Clock, IntervalMap, Span, StreamState
+from npurt.driver import Site
+from npurt.engine import Allocation, Clock, Footprint, IntervalMap, Span, StreamState
 from npurt.errors import RaceError
 
 _serials = itertools.count()
@@ -32,16 +35,19 @@ class _PinnedMemory:
         """Where the latest view was taken."""
         self.unwatched: dict[StreamState, IntervalMap[Access | None]] = {}
         """The reads that were queued while there was no view. Taking one starts their watches."""
+        self.unwatched_scattered: OrderedDict[tuple[StreamState, Footprint], Access] = OrderedDict()
+        """The same for reads with gaps, oldest first."""
         self.running: list[tuple[int, int, _Watch]] = []
         """Sorted by start address. Ctrl-C could leave a `SortedList` inconsistent, but not a list."""
         self.longest = 0
 
 
 class _Watch:
-    """The checksum of a range that one queued operation is to read."""
+    """The checksum of the bytes that one queued operation is to read."""
 
-    def __init__(self, memory: _PinnedMemory, start: int, end: int, read: Access) -> None:
-        self.start, self.end, self.read = start, end, read
+    def __init__(self, memory: _PinnedMemory, footprint: Footprint, read: Access) -> None:
+        self.start, self.end, self.read = footprint.start, footprint.end, read
+        self._footprint = footprint
         self.serial = next(_serials)
         self.finding: RaceError | None = None
         self._memory = memory
@@ -59,7 +65,10 @@ class _Watch:
             del memory.running[index]
 
     def _measure(self) -> int:
-        return zlib.crc32(host_bytes(self.start, self.end - self.start).data)
+        checksum = 0
+        for start in self._footprint.starts:
+            checksum = zlib.crc32(np.ascontiguousarray(self._footprint.block(start)).data, checksum)
+        return checksum
 
 
 class Watches:
@@ -75,18 +84,24 @@ class Watches:
 
     def note_read(self, span: Span, history: History, read: Access) -> None:
         """Hear that queued work is to read pinned memory."""
-        memory, start, end = self._memory(span.allocation), span.address, span.address + span.nbytes
-        if is_suppressed(start, end):
+        memory, footprint = self._memory(span.allocation), span.footprint
+        if is_suppressed(footprint):
             return
         if span.allocation.has_views():
-            self._begin(memory, history, start, end, read)
+            self._begin(memory, history, footprint, read)
+        elif footprint.has_gaps:
+            reads = memory.unwatched_scattered
+            reads.pop((read.stream, footprint), None)
+            while reads and not next(iter(reads.values())).is_unsynchronized:
+                reads.popitem(last=False)
+            reads[read.stream, footprint] = read
         else:
             if read.stream not in memory.unwatched:
                 memory.unwatched = {
                     stream: reads for stream, reads in memory.unwatched.items() if stream.synchronized < stream.position
                 }
                 memory.unwatched[read.stream] = IntervalMap(history.start, history.end, None)
-            memory.unwatched[read.stream].assign(start, end, read)
+            memory.unwatched[read.stream].assign(footprint.start, footprint.end, read)
 
     def note_view(self, allocation: Allocation, history: History, site: Site) -> None:
         """Hear that outside code got a view of pinned memory."""
@@ -95,7 +110,11 @@ class Watches:
         for reads in unwatched.values():
             for start, end, read in reads.runs(history.start, history.end):
                 if read is not None and read.is_unsynchronized:
-                    self._begin(memory, history, start, end, read)
+                    self._begin(memory, history, Footprint.between(start, end), read)
+        while memory.unwatched_scattered:
+            (_, footprint), read = memory.unwatched_scattered.popitem()
+            if read.is_unsynchronized:
+                self._begin(memory, history, footprint, read)
 
     def stop(self, allocation: Allocation, start: int, end: int) -> None:
         """Conclude the watches on a range now, since it is about to change in a way that the checker knows of."""
@@ -130,19 +149,28 @@ class Watches:
             self._memories[allocation] = _PinnedMemory(allocation)
         return self._memories[allocation]
 
-    def _begin(self, memory: _PinnedMemory, history: History, start: int, end: int, read: Access) -> None:
-        for low, high in _without_pending_writes(history, start, end):
-            watch = _Watch(memory, low, high, read)
-            memory.longest = max(memory.longest, high - low)
-            insort(memory.running, (low, watch.serial, watch))
+    def _begin(self, memory: _PinnedMemory, history: History, footprint: Footprint, read: Access) -> None:
+        for piece in _without_pending_writes(history, footprint):
+            watch = _Watch(memory, piece, read)
+            memory.longest = max(memory.longest, piece.end - piece.start)
+            insort(memory.running, (piece.start, watch.serial, watch))
             heapq.heappush(self._by_stream.setdefault(read.stream, []), (read.label.position, watch.serial, watch))
 
 
-def _without_pending_writes(history: History, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Iterate over the pieces of a range that no queued work writes, since those are bound to change."""
-    for low, high in sorted(write[:2] for write in history.unordered(start, end, None, {}, reads=False)):
+def _without_pending_writes(history: History, footprint: Footprint) -> Iterator[Footprint]:
+    """Iterate over pieces of a footprint that no queued work writes, since the rest is bound to change.
+
+    Where the read or a write has gaps, more than the written bytes is left out.
+    """
+    writes = history.unordered(footprint, None, {}, reads=False)
+    if footprint.has_gaps:
+        if not any(footprint.overlaps(write.footprint) for write in writes):
+            yield footprint
+        return
+    start = footprint.start
+    for low, high in sorted(write[:2] for write in writes):
         if start < low:
-            yield start, low
-        start = high
-    if start < end:
-        yield start, end
+            yield Footprint.between(start, low)
+        start = max(start, high)
+    if start < footprint.end:
+        yield Footprint.between(start, footprint.end)

@@ -83,6 +83,85 @@ def test_the_checker_agrees_with_reachability_and_passes_only_serial_results(dev
     assert arrays[0].numpy().tolist() == serial[0].tolist() and arrays[1][...].tolist() == serial[1].tolist()
 
 
+@npurt.kernel(writes=["target"])
+def mix_rows(target, rows, source, src_rows, salt):
+    target[rows] = (target[rows] * 3 + source[src_rows].sum() + salt) % 1009
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_so_it_does_with_strided_views_lists_of_rows_and_two_devices(device, seed):
+    """Rare waits leave many accesses unordered, which is when the checker turns to its indexes."""
+    rng, oracle, verdicts, shape = random.Random(seed), Oracle(), set(), (12, 12, 6)
+    devices = [device, npurt.Device(1)]
+    streams = [devices[index % 2].create_stream() for index in range(STREAMS)]
+    names = np.arange(3 * np.prod(shape)).reshape(3, *shape)
+    serial = names.copy()
+    arrays = [devices[0].asarray(serial[0]), devices[1].asarray(serial[1]), npurt.pin_memory(serial[2])]
+
+    def pick(which, lengths):
+        """Return a view with those lengths, its twin in `serial`, and the names of its elements."""
+        axes = rng.choice([(0, 1, 2), (0, 1, 2), (1, 0, 2)])
+        steps = [
+            rng.choice([1, 1, 2]) if 2 * length <= size else 1 for length, size in zip(lengths, shape, strict=False)
+        ]
+        starts = [
+            rng.randint(0, size - (n - 1) * step - 1) for n, size, step in zip(lengths, shape, steps, strict=False)
+        ]
+        index = tuple(
+            slice(start, start + n * step, step) for start, n, step in zip(starts, lengths, steps, strict=False)
+        )
+        array = arrays[which].permute(axes)
+        twins = (each[which].transpose(axes)[index] for each in (serial, names))
+        return (array.at if which == 2 else array)[index], *twins
+
+    for step in range(300):
+        action, index = rng.random(), rng.randrange(STREAMS)
+        lengths = rng.choice([(12, 1, 1), (12, 1, 6), (1, 3, 6), (3, 2, 2), (12, 2, 1)])
+        rows, src_rows = (rng.sample(range(lengths[0]), min(lengths[0], 3)) for _ in range(2))
+        if action < 0.8:
+            is_copy = action < 0.4
+            places = [rng.choice([index % 2, 2]), rng.choice([0, 1, 2] if is_copy else [index % 2, 2])]
+            if sorted(places) == [1 - index % 2, 2]:
+                continue
+            (target, expected, written), (source, values, read) = (pick(which, lengths) for which in places)
+            if rng.random() < 0.5:
+                rows = src_rows = list(range(lengths[0]))
+                options, promised = {}, (target, source)
+            else:
+                options, promised = {"rows": rows, "src_rows": src_rows}, (target.only(rows), source.only(src_rows))
+            reads, writes = set(read[src_rows].flat), set(written[rows].flat)
+            if reads & writes:
+                continue
+            if is_copy:
+                error = error_of(target.copy_from, source, **options, stream=streams[index])
+            else:
+                error = error_of(mix_rows, promised[0], rows, promised[1], src_rows, step, stream=streams[index])
+            is_clean = oracle.admits(index, reads, writes)
+            assert (error is None) == is_clean
+            verdicts.add(is_clean)
+            if is_clean and is_copy:
+                expected[rows] = values[src_rows]
+            elif is_clean:
+                mix_rows.__wrapped__(expected, rows, values, src_rows, step)
+        elif action < 0.9:
+            target, expected, written = pick(2, lengths)
+            where = rng.choice([rows, ...])
+            is_clean = not oracle.races(oracle.host, set(), set(written[where].flat))
+            assert (error_of(target.__setitem__, where, step) is None) == is_clean
+            if is_clean:
+                expected[where] = step
+        elif action < 0.99 and seed % 4:
+            streams[index].wait(streams[other := rng.randrange(STREAMS)])
+            oracle.before[index] |= oracle.before[other]
+        elif action >= 0.99:
+            streams[index].synchronize()
+            oracle.host |= oracle.before[index]
+    for each in devices:
+        each.synchronize()
+    assert verdicts == {True, False}
+    assert [arrays[0].numpy().tolist(), arrays[1].numpy().tolist(), arrays[2][...].tolist()] == serial.tolist()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_so_it_does_with_allocation_frees_refusals_communication_and_dropped_streams(device, seed):
     """Every array of the model is new, so a block that is reused too early shows as a wrong value."""
