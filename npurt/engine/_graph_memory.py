@@ -83,8 +83,8 @@ class GraphMemory:
     def note_replayed(self) -> None:
         """Drop the reads of what is also written. Only the first replay could find that memory uninitialized."""
         if not self._was_replayed:
-            written = {(span.allocation, span.address, span.nbytes) for span in self.writes}
-            self.reads = [span for span in self.reads if (span.allocation, span.address, span.nbytes) not in written]
+            written = {(span.allocation, span.key) for span in self.writes}
+            self.reads = [span for span in self.reads if (span.allocation, span.key) not in written]
             self._was_replayed = True
 
     def _forget_pooled(self) -> None:
@@ -108,13 +108,17 @@ def _detach(span: Span) -> Span:
 
 def _merged(spans: list[Span]) -> list[Span]:
     """Return spans of the same bytes, without repeats, and with ranges that touch joined into one."""
+    others = {
+        (span.allocation, span.key): span for span in spans if span.nbytes and (span.scattered or span.is_upper_bound)
+    }
+    ranges = (span for span in spans if span.nbytes and not (span.scattered or span.is_upper_bound))
     merged: list[Span] = []
-    for span in sorted((span for span in spans if span.nbytes), key=lambda span: (id(span.allocation), span.address)):
+    for span in sorted(ranges, key=lambda span: (id(span.allocation), span.address)):
         last = merged[-1] if merged and merged[-1].allocation is span.allocation else None
         if last is None or last.address + last.nbytes < span.address:
             merged.append(span)
         elif last.address + last.nbytes < span.address + span.nbytes:
             merged[-1] = joined = object.__new__(Span)
-            joined.allocation, joined.address = last.allocation, last.address
+            joined.allocation, joined.address, joined.scattered = last.allocation, last.address, None
             joined.nbytes = span.address + span.nbytes - last.address
-    return merged
+    return [*merged, *others.values()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -50,17 +49,13 @@ def queue_matmul(site: Site, stream: StreamState, out: ArraySpan, a: ArraySpan, 
     if not a.shape[-1]:  # every element is a sum of nothing
         queue_elementwise("fill", site, stream, out, (), np.zeros((), out.dtype))
         return
-    left, right, result = (Matrices(span.address, span.shape, _strides(span)) for span in (a, b, out))
+    left, right, result = (Matrices(span.address, span.shape, span.strides) for span in (a, b, out))
     if len(b.shape) == 1:
         right, result = _with_axis(right, 1, b.itemsize), _with_axis(result, len(result.shape), b.itemsize)
     if len(a.shape) == 1:
         left, result = _with_axis(left, 0, a.itemsize), _with_axis(result, len(result.shape) - 1, a.itemsize)
     commands = tuple(_split(Matmul(out.dtype, left, right, result))) if out.size else ()
     enqueue(Operation("matmul", site, stream, (a, b), (out,), commands))
-
-
-def _strides(span: ArraySpan) -> tuple[int, ...]:
-    return tuple(span.itemsize * math.prod(span.shape[axis + 1 :]) for axis in range(len(span.shape)))
 
 
 def _with_axis(operand: Matrices, axis: int, itemsize: int) -> Matrices:

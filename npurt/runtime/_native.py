@@ -20,6 +20,7 @@ from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer, wrap
 from npurt.runtime._dlpack import dlpack_device, export_capsule
 from npurt.runtime._pinned import PinnedArray
+from npurt.runtime._rows import OnlyRows
 from npurt.runtime._stream import Stream
 
 _IN_BODY = (
@@ -98,6 +99,8 @@ def make_native_call(
 
 def _argument(value: Any) -> Any:
     """Return what a body gets for one argument of the call."""
+    if isinstance(value, OnlyRows):
+        value = value._array
     if not isinstance(value, Buffer):
         return value.copy() if isinstance(value, np.ndarray) else value
     span = copy.copy(value._span)

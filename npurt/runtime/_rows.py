@@ -10,7 +10,7 @@ import numpy as np
 
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan, RowsSpan
-from npurt.runtime._stream import NotPicklable
+from npurt.runtime._not_picklable import NotPicklable
 
 RowsLike = Sequence[int] | np.ndarray[Any, Any]
 

@@ -6,7 +6,7 @@ import math
 
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
 from npurt.driver import Capability, CommLabel, Label, Site, format_callers, format_site
-from npurt.engine import Allocation, GraphLabel, Span, StreamState
+from npurt.engine import Allocation, Footprint, GraphLabel, Span, StreamState
 from npurt.errors import RaceError
 
 _INDENT = 11
@@ -43,7 +43,7 @@ def _describe_access(label: Label, is_write: bool, place: str, address: int | No
         f", in its captured {operation.label}"
         for operation in (label.captured if isinstance(label, GraphLabel) and address is not None else ())
         for span in (operation.writes if is_write else operation.reads)
-        if 0 <= (address or 0) - span.address < span.nbytes
+        if span.footprint.overlaps(Footprint.between(address or 0, (address or 0) + 1))
     ]
     verb = "writes" if is_write else "reads"
     return f"{label} {verb} it on {place}{''.join(entries[:1])}{array}{format_callers(label.site, _INDENT + 2)}"

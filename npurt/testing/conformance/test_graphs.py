@@ -103,3 +103,14 @@ def test_communication_is_replayed_in_call_order_with_other_calls(ranks: Ranks) 
         return results
 
     assert ranks(program, 2) == [[([2.5, 2.5], 2), ([3.5, 3.5], 2)]] * 2
+
+
+def test_views_and_rows_are_fixed_at_the_capture(device: Device, stream: Stream, other: Stream) -> None:
+    pool, pages, rows = device.zeros((4, 2)), device.asarray([[1, 2], [3, 4]], "float32"), [2, 0]
+    with stream.capture() as graph:
+        pool[:, :1].copy_from(pages.T[:, 1:], rows=rows, stream=stream)
+    rows[:] = 1, 3
+    graph.replay()
+    ops.fill(pool[1], 9, stream=other)
+    device.synchronize()
+    assert pool.numpy().tolist() == [[4, 0], [9, 9], [3, 0], [0, 0]]
