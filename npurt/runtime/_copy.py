@@ -131,19 +131,22 @@ def _upload(target: ArraySpan, values: np.ndarray[Any, Any], stream: StreamState
     """Copy from pageable memory in stream order. It waits, since the caller may change `values` once it returns."""
     services = stream.runtime.services
     if services.has_host_access or target.device is None or not target.nbytes:
-        operation = run_on_host(
-            "copy_from",
-            stream,
-            (),
-            (target,),
-            lambda view: HostCall(_assign, (view(target, True), target.rows, values)),
-        )
+        source = [values]
+
+        def make_call(view: Viewer) -> HostCall:
+            into, rows = view(target, True), target.rows
+            return HostCall(lambda: _assign(into, rows, source[0]))
+
+        try:
+            wait_for_result("copy_from", run_on_host("copy_from", stream, (), (target,), make_call))
+        except BaseException:  # after Ctrl-C the work goes on, but the caller has its array back
+            source[0] = values.copy()
+            raise
     else:
         # An asynchronous copy from pageable memory is undefined, so the values go through pinned memory.
         staging = allocate_pinned(stream.runtime, services.staging_allocator, target.shape, target.dtype)
         staging.borrow(writable=True)[...] = values
-        operation = _copy_queued("copy_from", target, staging, stream)
-    wait_for_result("copy_from", operation)
+        wait_for_result("copy_from", _copy_queued("copy_from", target, staging, stream))
 
 
 def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[Any, Any]:
@@ -159,10 +162,15 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
     result: np.ndarray[Any, Any] = out
     writes, services = pinned_spans_behind(result), stream_state.runtime.services
     if services.has_host_access or not source.nbytes:
-        operation = run_on_host(
-            "numpy", stream_state, (source,), writes, lambda view: HostCall(np.copyto, (result, view(source, False)))
-        )
-        wait_for_result("numpy", operation)
+        wanted = [result]
+
+        def make_call(view: Viewer) -> HostCall:
+            return HostCall(_copy_to_each, (wanted, view(source, False)))
+
+        try:
+            wait_for_result("numpy", run_on_host("numpy", stream_state, (source,), writes, make_call))
+        finally:
+            del wanted[:]  # after Ctrl-C the work goes on, but the caller has its array back
         return result
     # The caller makes the last copy itself, since a host function would cost the stream a thread of its own.
     staging = allocate_pinned(stream_state.runtime, services.staging_allocator, source.shape, source.dtype)
@@ -172,6 +180,11 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
     wait_for_result("numpy", operation)
     np.copyto(result, staging.borrow(writable=False))
     return result
+
+
+def _copy_to_each(targets: list[np.ndarray[Any, Any]], values: np.ndarray[Any, Any]) -> None:
+    for target in targets:
+        np.copyto(target, values)
 
 
 def write_now(target: ArraySpan, values: np.ndarray[Any, Any]) -> None:

@@ -37,6 +37,8 @@ def _scalar_if_held(number: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any] |
         wide = np.array(number if isinstance(number, float | complex | np.inexact) else float(number))
     except (OverflowError, ValueError, TypeError):
         return None
+    if np.isinf(wide) and wide.item() != number and not isinstance(number, complex | np.inexact):  # a huge `Decimal`
+        return None
     with np.errstate(all="ignore"):
         scalar = wide.astype(dtype)
     return scalar if np.isfinite(scalar) or not _overflowed(wide, scalar) else None

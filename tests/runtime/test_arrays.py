@@ -1,4 +1,5 @@
 import copy
+import decimal
 import gc
 import pickle
 import sys
@@ -172,3 +173,19 @@ def test_work_refers_to_no_array(device, stream):
         del x
         stats = device.memory_stats()
         assert (stats["allocation.all.current"], stats["active.all.current"]) == (0, 1)
+
+
+@pytest.mark.npurt(timeout=0.01)
+def test_a_blocking_copy_whose_wait_was_ended_leaves_the_callers_array_alone(device):
+    x, source, target = device.zeros(1), np.ones(1, "float32"), np.zeros(1, "float32")
+    with npurt.testing.hold(device.default_stream):
+        for copy in (lambda: x.copy_from(source), lambda: x.numpy(out=target)):
+            with pytest.raises(npurt.WaitTimeoutError):
+                copy()
+        source[0] = 5
+    assert (x.numpy(), target) == (1, 0)
+
+
+def test_a_decimal_that_overflows_is_refused(device):
+    with pytest.raises(ValueError, match="cannot hold"):
+        device.asarray([decimal.Decimal("1e400")], "float64")
