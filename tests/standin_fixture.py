@@ -9,15 +9,16 @@ import pytest
 from support import need_module, require, run
 
 SOURCES = Path(__file__).parent / "drivers/acl/standin"
-RUNTIME = "core streams memory"
+RUNTIME = "common/state common/queue common/numbers core streams memory"
+COLLECTIVES = "common/exchange collectives"
 LAYOUTS = {  # each library's sources, in link order
-    81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": "communicators collectives"},
+    81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": f"communicators {COLLECTIVES}"},
     85: {
         "acl_rt": RUNTIME,
         "nnopbase": "tensors",
         "opapi_math": "operators",
         "hcomm": "communicators",
-        "hccl": "collectives",
+        "hccl": COLLECTIVES,
     },
 }
 

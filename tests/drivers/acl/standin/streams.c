@@ -4,26 +4,6 @@
 typedef struct { bool is_done; double time; } Record; /* never freed: queued waits keep the one they saw */
 typedef struct { int device; uint32_t flags; Record *record; } Event;
 enum { NO_CALLBACK, OFFERED, RUNNING };
-Handle *standin_handles(void);
-
-static void *work(void *argument) {
-    Stream *stream = argument;
-    pthread_mutex_lock(&lock);
-    current_device = stream->device;
-    while (stream->head || !stream->is_closing) {
-        Task *task = stream->head;
-        if (!task) {
-            pause_until(-1);
-            continue;
-        }
-        if (!stream->is_aborting) task->run(stream, task);
-        stream->head = task->next;
-        free(task);
-        wake_all();
-    }
-    pthread_mutex_unlock(&lock);
-    return NULL;
-}
 
 int check_stream(Stream *stream) {
     REQUIRE(find(STREAM, stream), BAD_HANDLE);
@@ -31,33 +11,14 @@ int check_stream(Stream *stream) {
     return 0;
 }
 
-void enqueue(Stream *stream, Task task) {
-    Task *copy = memcpy(malloc(sizeof task), &task, sizeof task);
-    *(stream->head ? &stream->tail->next : &stream->head) = copy;
-    stream->tail = copy;
-    wake_all();
-}
-
-static void drain(Stream *stream, bool kills) {
-    stream->is_aborting = kills;
-    wake_all();
-    while (stream->head) pause_until(-1);
-    stream->is_aborting = false;
-}
-
 int aclrtCreateStream(Stream **result) {
     ENTER(true, status);
-    Stream *stream = *result = track(STREAM, calloc(1, sizeof *stream), 0);
-    stream->device = current_device;
-    pthread_create(&stream->worker, NULL, work, stream);
-    return pthread_detach(stream->worker);
+    return *result = create_stream(), 0;
 }
 
 static int destroy(Stream *stream, bool kills) {
     REQUIRE(!stream->subscriber, 107011);
-    drain(stream, kills);
-    stream->is_closing = untrack(STREAM, stream);
-    return wake_all(), 0;
+    return destroy_stream(stream, kills), 0;
 }
 
 int aclrtDestroyStream(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(stream); return destroy(stream, false); }

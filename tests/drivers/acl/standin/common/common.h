@@ -1,0 +1,84 @@
+/* The parts of a stand-in that are the same for any vendor. Nothing in this folder includes a file outside it. */
+#pragma once
+#define _GNU_SOURCE
+#include <complex.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEVICES 8
+#define TAG ((uintptr_t)1 << 56)
+#define REAL(address) ((char *)((uintptr_t)(address) & ~TAG))
+
+enum Kind { STREAM, EVENT, DEVICE_MEMORY, PINNED, RESERVATION, PHYSICAL, MAPPING, TENSOR, SCALAR, PLAN, COMM };
+enum { F32, F16, I8, I32, U8, I16 = 6, U16, U32, I64, U64, F64, BOOL, C64 = 16, C128, BF16 = 27 };
+
+typedef struct Handle {
+    struct Handle *next;
+    enum Kind kind;
+    int device;
+    void *address;
+    size_t nbytes;
+} Handle;
+
+typedef struct Task Task;
+typedef struct Stream {
+    int device;
+    Task *head, *tail;
+    bool is_aborting, is_closing;
+    int error;
+    pthread_t worker;
+    uint64_t subscriber;
+    Task *callback;
+    int callback_state;
+} Stream;
+
+struct Task {
+    Task *next;
+    void (*run)(Stream *, Task *); /* called with the lock held */
+    void *a, *b;
+    size_t nbytes;
+};
+
+typedef long double complex Number;
+typedef struct { int dtype; int64_t size; char *address; } Tensor;
+typedef struct { int dtype; Number value; } Scalar;
+
+extern pthread_mutex_t lock;
+extern __thread int current_device;
+
+int begin_call(const char *name, int injected_status);
+void leave(int *unused);
+int explain(int code, const char *text);
+const char *take_message(void);
+int misuse(int code, const char *text);
+bool pause_until(double deadline);
+void wake_all(void);
+double now(void);
+void *track(enum Kind kind, void *address, size_t nbytes);
+Handle *find(enum Kind kind, const void *address);
+bool untrack(enum Kind kind, const void *address);
+Handle *standin_handles(void);
+Stream *create_stream(void);
+void drain(Stream *stream, bool kills);
+void destroy_stream(Stream *stream, bool kills);
+void enqueue(Stream *stream, Task task);
+size_t item_size(int dtype);
+Number load(int dtype, const void *base, size_t index);
+void store(int dtype, void *base, size_t index, Number value);
+
+/* What each vendor's part defines. */
+int enter(const char *name, bool needs_context);
+int count_references(void); /* to the library and to devices; at exit they count as live handles */
+extern const int mismatch_status;
+
+/* Every entry point holds the one lock until it returns. */
+#define ENTER(needs_context, on_error)                                          \
+    __attribute__((cleanup(leave))) int status = enter(__func__, needs_context); \
+    if (status) return status < 0 ? 0 : (on_error)
+#define REQUIRE(condition, code) \
+    if (!(condition)) return misuse(code, #condition)

@@ -1,0 +1,33 @@
+/* Collectives and transfers between the threads of one process. */
+#pragma once
+#include "common.h"
+
+enum Name { BARRIER, ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, SCATTER, ALL_TO_ALL };
+typedef struct Operation Operation;
+typedef struct PostedSend PostedSend;
+
+typedef struct {
+    uint32_t size, joined, connected, arrived, round;
+    bool devices[DEVICES];
+    Operation *operations[DEVICES];
+    PostedSend *sends[DEVICES][DEVICES];
+} World;
+
+typedef struct { World *world; uint32_t rank; int device; bool is_connected; } Comm;
+
+struct Operation {
+    enum Name name;
+    char *send, *recv;
+    uint64_t count;
+    int type, op;
+    uint32_t root;
+    const uint64_t *send_counts, *send_offsets, *recv_counts, *recv_offsets; /* read when the task runs */
+};
+
+typedef struct { int is_recv; char *buffer; uint64_t count; int type; uint32_t peer; } Item;
+struct PostedSend { PostedSend *next; Item item; bool is_taken; };
+
+extern const int DTYPES[]; /* by the vendor's number for a type */
+
+void run_collective(Stream *stream, Task *task); /* a: the Operation, b: the Comm */
+void run_batch(Stream *stream, Task *task);      /* a: the Items, b: the Comm, nbytes: how many */

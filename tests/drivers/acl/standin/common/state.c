@@ -1,0 +1,100 @@
+/* The lock, the handle ledger, error texts, injected failures and the report at exit. */
+#include "common.h"
+#include <time.h>
+
+pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+__thread int current_device = -1;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static __thread char message[512], handed_out[512];
+static __thread const char *current_call;
+static Handle *handles;
+static int misuses;
+static long calls, fail_at;
+static char failed_call[64];
+
+double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+void wake_all(void) { pthread_cond_broadcast(&changed); }
+
+bool pause_until(double deadline) {
+    if (deadline < 0) return !pthread_cond_wait(&changed, &lock);
+    struct timespec time = {(time_t)deadline, (long)(fmod(deadline, 1) * 1e9)};
+    pthread_cond_timedwait(&changed, &lock, &time);
+    return now() < deadline;
+}
+
+int explain(int code, const char *text) {
+    snprintf(message, sizeof message, "EE0001: %s: %s \xff", current_call, text);
+    return code;
+}
+
+const char *take_message(void) {
+    strcpy(handed_out, message);
+    message[0] = 0;
+    return handed_out[0] ? handed_out : NULL;
+}
+
+int misuse(int code, const char *text) {
+    misuses++;
+    return explain(code, text);
+}
+
+int begin_call(const char *name, int injected_status) {
+    pthread_mutex_lock(&lock);
+    current_call = name;
+    const char *stub = getenv("STANDIN_STUB"), *first = getenv("STANDIN_FAIL_AT");
+    if (stub) return atoi(stub) ? atoi(stub) : -1;
+    if (++calls == (first ? atol(first) : fail_at)) {
+        snprintf(failed_call, sizeof failed_call, "%s", name);
+        return explain(injected_status, "injected failure");
+    }
+    return 0;
+}
+
+void leave(int *unused) { pthread_mutex_unlock(&lock); }
+
+void *track(enum Kind kind, void *address, size_t nbytes) {
+    Handle *handle = malloc(sizeof *handle);
+    *handle = (Handle){handles, kind, current_device, address, nbytes};
+    handles = handle;
+    return address;
+}
+
+/* Finds the handle that begins at, or whose memory holds, an address. */
+Handle *find(enum Kind kind, const void *address) {
+    for (Handle *handle = handles; handle; handle = handle->next)
+        if (handle->kind == kind && (uintptr_t)address - (uintptr_t)handle->address < (handle->nbytes ?: 1))
+            return handle;
+    return NULL;
+}
+
+bool untrack(enum Kind kind, const void *address) {
+    for (Handle **link = &handles; *link; link = &(*link)->next)
+        if ((*link)->kind == kind && (*link)->address == address) {
+            Handle *handle = *link;
+            *link = handle->next;
+            free(handle);
+            return true;
+        }
+    return false;
+}
+
+Handle *standin_handles(void) { return handles; }
+int standin_misuses(void) { return misuses; }
+const char *standin_failed_call(void) { return failed_call; }
+void standin_fail_in(long count) { fail_at = count ? calls + count : 0, failed_call[0] = 0; }
+
+int standin_live(void) {
+    int count = 0;
+    for (Handle *handle = handles; handle; handle = handle->next) count++;
+    return count;
+}
+
+__attribute__((destructor)) static void report(void) {
+    FILE *file = getenv("STANDIN_REPORT") ? fopen(getenv("STANDIN_REPORT"), "a") : NULL;
+    if (file) fprintf(file, "%d live, %d misuses\n", standin_live() + count_references(), misuses), fclose(file);
+}
