@@ -125,7 +125,7 @@ class FailureLog:
         self.end = FailureCursor()
         self.is_empty = True
         self._lock = threading.RLock()
-        self._reported: weakref.WeakSet[CommError] = weakref.WeakSet()
+        self._reported: weakref.WeakSet[CommError | DriverError] = weakref.WeakSet()
 
     def raise_once(self, failure: Failure) -> None:
         """Raise the failure's error and let later work run again, unless another thread was first."""
@@ -152,12 +152,12 @@ class FailureLog:
             return failure.entry
 
     def note_reported(self, cause: BaseException) -> None:
-        """Note that the program knows of an error. One that ends a communicator can fail many operations."""
-        if isinstance(cause, CommError):
+        """Note that the program knows of an error. One that ends a communicator or device fails many operations."""
+        if isinstance(cause, CommError | DriverError):
             self._reported.add(cause)
 
     def was_reported(self, cause: BaseException) -> bool:
-        return isinstance(cause, CommError) and cause in self._reported
+        return isinstance(cause, CommError | DriverError) and cause in self._reported
 
 
 def summarize_error(error: BaseException) -> str:

@@ -75,6 +75,7 @@ def enqueue(
                 hook(operation)
         except BaseException as error:
             stream.position = position  # whatever has noted this position must be able to wait for it
+            runtime.failures.note_reported(error)
             # The driver has nothing only if it refused the first command. After Ctrl-C, it may have any of them.
             if has_launched or (is_launching and not isinstance(error, NpurtError)):
                 stream.clock = clock

@@ -11,7 +11,8 @@ from npurt.driver import Label
 from npurt.engine._call_site import call_site
 from npurt.engine._failure import summarize_error
 from npurt.engine._runtime import Runtime
-from npurt.errors import NpurtError, WaitTimeoutError
+from npurt.engine._stream_state import StreamState
+from npurt.errors import AbortedError, NpurtError, WaitTimeoutError
 
 _GRACE_SECONDS = 1.0
 """How long work gets to end by itself when nobody means to wait for it."""
@@ -23,6 +24,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
     An error in one step is collected and the next step still runs. `cause` is the exception that ends the program.
     """
     lost: list[NpurtError] = []
+    unusable: list[StreamState] = []
 
     @contextmanager
     def collecting_errors() -> Iterator[None]:
@@ -40,9 +42,17 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
         deadline = time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2)
         label = Label("the end of the program", call_site())
         with collecting_errors():
-            return all(stream.drain(max(deadline - time.monotonic(), 0), label) for stream in runtime.streams())
+            for stream in runtime.streams():
+                try:
+                    if not stream.drain(max(deadline - time.monotonic(), 0), label):
+                        return False
+                except AbortedError:  # what made the stream unusable was raised then, or is among its failures
+                    unusable.append(stream)
+            return not unusable
         return False
 
+    if cause is not None:
+        runtime.failures.note_reported(cause)
     is_idle = False
     reason = "gave up on its unfinished work at exit" if cause is None else f"raised {summarize_error(cause)}"
     try:
@@ -54,7 +64,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
             with collecting_errors():
                 timeout = max([runtime.settings.timeout, *(comm.timeout for comm in runtime.communicators)])
             is_idle = drain(timeout + _GRACE_SECONDS)
-            if not is_idle and not lost:
+            if not (is_idle or lost or unusable):
                 lost.append(WaitTimeoutError(f"queued work was still unfinished {timeout:g} s after the program ended"))
     finally:
         if not is_idle:
