@@ -13,9 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 from npurt.driver import FailureHandler, Label, mark_driver_thread
-from npurt.errors import DriverError
-from npurt_acl._device import AclDevice
+from npurt.driver.support import poll
+from npurt.errors import DriverError, NpurtError
+from npurt_acl._device import GRACE_SECONDS, AclDevice
 
+CALLBACK_TASKS = 3
+"""A callback notifies the host, waits for the subscription's one event, and resets that event."""
 _IDLE_MS = 100
 """How long the thread waits in ACL before it checks whether it should stop."""
 
@@ -24,7 +27,10 @@ class CallbackThread:
     """The thread that runs one stream's host functions. The stream's device must be current for calls to it."""
 
     def __init__(self, device: AclDevice, stream: Any, name: str, on_failure: FailureHandler) -> None:
-        self.error: DriverError | None = None
+        self.is_spent = False
+        """Whether functions were dropped. One that returns after an abort sets the event for the next, which then
+        would not hold its stream. So the stream needs a new subscription."""
+        self._error: DriverError | None = None
         """Why the thread could not fetch work from ACL. The stream's next call raises it."""
         self._device = device
         self._stream = stream
@@ -53,31 +59,41 @@ class CallbackThread:
         self._pending[key] = (function, label)
         try:
             acl.call("aclrtLaunchCallback", self._entry, acl.pointer(key), acl.c.ACL_CALLBACK_BLOCK, self._stream)
-        except DriverError:
+        except NpurtError:
             del self._pending[key]
             raise
 
+    def raise_error(self) -> None:
+        """Raise the thread's own error, once."""
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+
     def forget_pending(self) -> None:
-        """Drop the functions that have not run, as after an abort of the stream."""
+        """Drop the functions that have not begun. The thread goes on answering their callbacks."""
+        self.is_spent = True
         self._pending.clear()
 
-    def stop(self, *, is_idle: bool) -> None:
-        """End the thread and unsubscribe it. On an idle stream a last callback wakes it, which saves its timeout."""
-        acl = self._device.acl
-        try:
-            if is_idle and not acl.is_gone:
-                self.launch(self._is_stopped.set, Label("close", ("", 0, "")))
-                self._thread.join(10)
-        finally:
-            self.halt()
-            acl.call("aclrtUnSubscribeReport", self._thread.ident, self._stream)
+    def stop(self) -> bool:
+        """End the thread of an idle stream and unsubscribe it. Return false if it is stuck in the user's function."""
+        if not (self.is_spent or self._device.acl.is_gone):  # a last callback wakes the thread, which saves its timeout
+            self.launch(self._is_stopped.set, Label("close", ("", 0, "")))
+            self._thread.join(10 * GRACE_SECONDS)
+            if self._thread.is_alive():  # it must go on serving, or unsubscribing would never return
+                return False
+        if not poll(self.halt, GRACE_SECONDS):
+            return False
+        self.unsubscribe()
+        return True
 
-    def halt(self) -> None:
-        """End the thread without calling ACL. A thread that is stuck in the user's function is left behind."""
-        if not self._is_stopped.is_set():
-            self._is_stopped.set()
-            self._thread.join(10 * _IDLE_MS / 1000)
-        self.forget_pending()
+    def halt(self) -> bool:
+        """Tell the thread to end, and return whether it has. It does not block."""
+        self._is_stopped.set()
+        return not self._thread.is_alive()
+
+    def unsubscribe(self) -> None:
+        """End the subscription. ACL waits here, with no timeout, for every callback that is still on the stream."""
+        self._device.acl.call("aclrtUnSubscribeReport", self._thread.ident, self._stream)
 
     def _serve(self) -> None:
         mark_driver_thread()
@@ -89,7 +105,7 @@ class CallbackThread:
                     while not self._is_stopped.is_set() and not acl.is_gone:
                         acl.call("aclrtProcessReport", _IDLE_MS, tolerate=(acl.c.ACL_ERROR_RT_REPORT_TIMEOUT,))
             except DriverError as error:
-                self.error = error
+                self._error = error
                 self._is_stopped.wait(_IDLE_MS / 1000)
 
     def _run(self, argument: Any) -> None:

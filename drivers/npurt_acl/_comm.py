@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, wait
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
 
 from npurt.driver import Collective, DriverComm, JoinLabel, Label, Membership, Transfer
-from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError, PeerError
+from npurt.driver.support import CallThread, OperationLedger, PendingCall, QueuedOperation
+from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError, NpurtError, PeerError
 from npurt_acl._collectives import Call, plan_collective, plan_transfers
 from npurt_acl._comm_config import build_config
-from npurt_acl._device import AclDevice
+from npurt_acl._device import GRACE_SECONDS, AclDevice
 from npurt_acl._event import AclEvent
 from npurt_acl._stream import AclStream
 
+_OPERATION_TASKS = 4
+"""What an operation counts for in its stream's backlog: two events, and a guess at HCCL's own tasks."""
+_SETTLING_SECONDS = 0.25
+"""How long a call that nobody waits for any more gets to return, before it is taken to be blocked."""
 
-class _Operation(NamedTuple):
-    """An operation that has been queued, with the events just before and after it."""
 
-    stream: AclStream
-    label: Label
-    start: AclEvent
-    end: AclEvent
-    arguments: object
-    """Kept alive because HCCL may read the count arrays until the task runs."""
+def create_root_info(device: AclDevice, timeout: float) -> bytes:
+    """Start HCCL's rendezvous server, and return its address."""
+    acl, info = device.acl, device.acl.ffi.new("HcclRootInfo *")
+
+    def create() -> None:
+        with device.current():
+            acl.call("HcclGetRootInfo", info)
+
+    device.hccl.submit(call := PendingCall(create))
+    try:
+        if not device.wait_for_hccl(call, timeout):
+            raise CommTimeoutError(f"device {device.index} is still in an earlier HCCL call, which waits for its peers")
+    finally:
+        call.cancel()
+    if call.error is not None:
+        raise call.error
+    return bytes(acl.ffi.buffer(info))
 
 
 class AclComm(DriverComm):
     """One rank of an HCCL communicator. The constructor blocks until every rank has joined.
 
-    There is no watchdog thread. Host waits on the device call `_watch`, which enforces the timeout by aborting the
-    streams of unfinished operations.
+    Any HCCL call may block until the peers make theirs, and cannot be cancelled. So the device's HCCL thread makes
+    them, and the caller waits for it. There is no watchdog thread: host waits on the device call `_watch`, which
+    enforces the timeout by aborting the streams of unfinished operations.
     """
 
     def __init__(self, device: AclDevice, root_info: bytes, member: Membership, label: Label) -> None:
@@ -42,11 +53,8 @@ class AclComm(DriverComm):
         self._acl = acl = device.acl
         self._member = member
         self._name = label.group.format_member(member.rank) if isinstance(label, JoinLabel) else f"rank {member.rank}"
-        self._lock = threading.RLock()
-        self._operations: deque[_Operation] = deque()
-        self._running_since: float | None = None
-        self._linked: set[Hashable] = set()
-        """The patterns of communication for which HCCL has already connected to the peers."""
+        self._ledger: OperationLedger[AclStream] = OperationLedger()
+        self._is_launching = False
 
         info, handle = acl.ffi.new("HcclRootInfo *"), acl.ffi.new("HcclComm *")
         if len(root_info) != acl.ffi.sizeof("HcclRootInfo"):
@@ -55,83 +63,106 @@ class AclComm(DriverComm):
         config = build_config(acl, member)
 
         def join() -> None:
-            if config is None:
-                acl.call("HcclCommInitRootInfo", member.size, info, member.rank, handle)
-            else:
-                typed = acl.ffi.cast("HcclCommConfig *", config)
-                acl.call("HcclCommInitRootInfoConfig", member.size, info, member.rank, typed, handle)
+            with device.current():  # it stays current on the HCCL thread, for the operations
+                if config is None:
+                    acl.call("HcclCommInitRootInfo", member.size, info, member.rank, handle)
+                else:
+                    typed = acl.ffi.cast("HcclCommConfig *", config)
+                    acl.call("HcclCommInitRootInfoConfig", member.size, info, member.rank, typed, handle)
 
-        self._run_interruptibly(join, label)
+        call = PendingCall(join)
+        try:
+            self._run(call, label)
+        except BaseException:
+            acl.is_in_use |= not call.cancel() and call.error is None  # it may yet make a communicator
+            raise
         self._handle = handle[0]
-        device.watchdogs.append(self._watch)
+        device.watchdogs.add(self._watch)
 
     def collective(self, stream: AclStream, work: Collective, label: Label) -> None:
-        self._queue(stream, plan_collective(stream, work, self._member, label), (work.kind, work.root), label)
+        self._queue(stream, plan_collective(stream, work, self._member, label), label)
 
     def transfer(self, stream: AclStream, transfers: Sequence[Transfer], label: Label) -> None:
-        self._queue(
-            stream, plan_transfers(stream, transfers), frozenset((item.is_send, item.peer) for item in transfers), label
-        )
+        self._queue(stream, plan_transfers(stream, transfers), label)
 
-    def _queue(self, stream: AclStream, call: Call | None, links: Hashable, label: Label) -> None:
-        """Make an HCCL call between two events. `links` is equal for operations that use the same connections."""
+    def _queue(self, stream: AclStream, plan: Call | None, label: Label) -> None:
+        if plan is not None and self.error is None:
+            stream.make_room(_OPERATION_TASKS)
         if self.error is not None:
+            self._device.check_not_lost()
             raise self.error
-        if call is None:
-            return
-        name, arguments = call
-        self._watch(may_fail=False)
-        stream.begin_work(label)
-        start = stream.record(False)
-
-        def queue() -> None:
-            with stream.current():
-                self._acl.call(name, *arguments, self._handle, stream.handle)
-
-        try:
-            if links in self._linked:
-                with self._device.in_hccl(self._member.timeout):
-                    queue()
-            else:  # HCCL connects at the first operation that needs a link, and blocks until the peers do
-                self._run_interruptibly(queue, label, stream)
-                self._linked.add(links)
-            with self._lock:
-                self._operations.append(_Operation(stream, label, start, stream.record(False), arguments))
-        except BaseException as error:
-            reason = f"{self._name} could not queue {label}: {error!r}"
-            self._fail(error if isinstance(error, CommError) else AbortedError(reason))
-            raise
-
-    def _run_interruptibly(self, function: Callable[[], None], label: Label, stream: AclStream | None = None) -> None:
-        """Make a call that blocks on peers in another thread, so that Ctrl-C and the timeout can end the wait.
-
-        The call itself cannot be cancelled. If the wait ends early it may still queue work, so `stream` becomes
-        unusable.
-        """
-        outcome: Future[None] = Future()
-
-        def run() -> None:
+        if plan is not None:
+            call = PendingCall(partial(self._launch, stream, plan, label))
             try:
-                with self._device.in_hccl(self._member.timeout):
-                    function()
-                outcome.set_result(None)
+                self._run(call, label)
             except BaseException as error:
-                outcome.set_exception(error)
+                self._settle(call, stream, label, error)
+                raise
 
-        deadline = time.monotonic() + self._member.timeout
+    def _launch(self, stream: AclStream, plan: Call, label: Label) -> None:
+        """On the HCCL thread: make an operation's call between two events."""
+        name, arguments = plan
         try:
-            threading.Thread(target=run, name=f"npurt {label.name}", daemon=True).start()
-            while not wait([outcome], 0.05).done:
-                if self.error is not None:
-                    raise self.error
-                if time.monotonic() > deadline:
-                    raise self._timed_out(label)
-        except BaseException:
-            self._acl.is_in_use = True
-            if stream is not None:
-                stream.mark_unusable(f"HCCL is still connecting for {label}, and may queue it at any time")
+            self._is_launching = True  # before the check, so that either this is refused or `close` sees it
+            if self.error is not None:
+                return
+            with stream.in_use():
+                self._ledger.forget_finished()
+                start = AclEvent(stream, False).record()
+                self._acl.call(name, *arguments, self._handle, stream.handle)
+                stream.unconfirmed.add(label, self._fail)
+                # The ledger keeps the arguments, because HCCL may read the count arrays until the task runs.
+                self._ledger.add(QueuedOperation(stream, label, start, AclEvent(stream, False).record(), arguments))
+        except DriverError as error:
+            self._device.raise_if_lost(error)
             raise
-        outcome.result()
+        finally:
+            self._is_launching = False
+
+    def _run(self, call: PendingCall, label: Label) -> None:
+        """Have the HCCL thread make a call, and wait until it returns, times out, or the communicator fails."""
+        self._device.hccl.submit(call)
+        self._device.wait_for_hccl(call, self._member.timeout, lambda: self.error is not None)
+        if self.error is not None:
+            self._device.check_not_lost()
+            raise self.error
+        if not call.is_done:
+            raise self._timed_out(label)
+        if call.error is not None:
+            raise self._blame_peer(call.error, label)
+
+    def _blame_peer(self, error: BaseException, label: Label) -> BaseException:
+        """Turn HCCL's results for a peer that is late or gone into a `CommError`."""
+        c, code = self._acl.c, error.code if isinstance(error, DriverError) else None
+        if code == c.HCCL_E_TIMEOUT:
+            return CommTimeoutError(
+                f"{label} on {self._name} timed out in HCCL; for a slow peer, raise HCCL_CONNECT_TIMEOUT: {error}"
+            )
+        connecting = (c.HCCL_E_TCP_CONNECT, c.HCCL_E_ROCE_CONNECT)
+        if code in (*connecting, c.HCCL_E_TCP_TRANSFER, c.HCCL_E_ROCE_TRANSFER, c.HCCL_E_REMOTE):
+            return PeerError(f"{label} on {self._name} cannot reach a peer: {error}")
+        return error
+
+    def _settle(self, call: PendingCall, stream: AclStream, label: Label, error: BaseException) -> None:
+        """Deal with an operation's call after `error` has ended the wait for it.
+
+        The communicator survives Ctrl-C if the call had not begun, or succeeds promptly. A call that stays blocked
+        may queue its work at any time, so its stream becomes unusable.
+        """
+        reason = f"{self._name} could not queue {label}: {error!r}"
+        failure = error if isinstance(error, CommError) else AbortedError(reason)
+        is_cancelled = call.cancel()
+        try:
+            if isinstance(error, NpurtError):
+                self._fail(failure)  # the abort frees a call that waits for its stream
+            if not is_cancelled:
+                call.wait(_SETTLING_SECONDS)
+        finally:
+            is_blocked = not (is_cancelled or call.is_done)
+            if is_blocked:
+                stream.mark_unusable(f"HCCL is still waiting for peers in {label}, and may queue it at any time")
+            if is_blocked or call.error is not None or self.error is not None:
+                self._fail(failure)
 
     def _timed_out(self, label: Label) -> CommTimeoutError:
         return CommTimeoutError(
@@ -139,44 +170,74 @@ class AclComm(DriverComm):
             "peer is late or dead; run the program with NPURT_DRIVER=cpu to find a mismatch or a deadlock"
         )
 
-    def _watch(self, *, may_fail: bool = True) -> None:
-        """Forget finished operations, and fail the running one if it is overdue or HCCL reports an error."""
-        with self._lock:
-            while self._operations and self._operations[0].end.is_complete():
-                self._operations.popleft()
-                self._running_since = None
-            if not (may_fail and self._operations and self._operations[0].start.is_complete()):
+    def _watch(self) -> None:
+        """Fail the running operation if it is overdue, or if HCCL reports an error."""
+        if self.error is not None:
+            self._fail(self.error)  # in case Ctrl-C cut that short
+        elif self._ledger:
+            with self._device.current():
+                running = self._ledger.running()
+            if running is None:
                 return
-            label, result = self._operations[0].label, self._acl.ffi.new("int32_t *", 0)
-            self._running_since = self._running_since or time.monotonic()
-            if self._acl.has("HcclGetCommAsyncError"):
-                with contextlib.suppress(CommTimeoutError), self._device.in_hccl(0):
-                    self._acl.call("HcclGetCommAsyncError", self._handle, result)
-            if result[0]:
-                cause = self._acl.error("HcclGetCommAsyncError", result[0])
-                self._fail(PeerError(f"{label} on {self._name} cannot finish: {cause}"))
-            elif time.monotonic() - self._running_since > self._member.timeout:
-                self._fail(self._timed_out(label))
+            is_overdue = running.seconds_running() > self._member.timeout
+            if status := self._link_status():
+                cause = self._acl.error("HcclGetCommAsyncError", status)
+                self._fail(PeerError(f"{running.label} on {self._name} cannot finish: {cause}"))
+            elif is_overdue:
+                self._fail(self._timed_out(running.label))
+
+    def _link_status(self) -> int:
+        """Return HCCL's result for the communicator's links, or 0 if it cannot be asked now."""
+        acl, status = self._acl, self._acl.ffi.new("int32_t *", 0)
+        if not (self._device.hccl.is_idle and acl.has("HcclGetCommAsyncError")):
+            return 0
+
+        def ask() -> None:
+            if self._handle is not None:
+                acl.call("HcclGetCommAsyncError", self._handle, status)
+
+        self._device.hccl.submit(call := PendingCall(ask))
+        if call.wait(_SETTLING_SECONDS) and call.error is not None:
+            raise call.error
+        return int(status[0])
 
     def _fail(self, error: CommError) -> None:
-        """End the communicator with `error`, and abort the stream of every operation that has not finished."""
-        with self._lock:
+        """End the communicator with `error`, and abort the stream of every operation that has not finished.
+
+        A vendor's error on the way is dropped, since the one to see is what ended the communicator.
+        """
+        with self._device.failure_lock:
             self.error = self.error or error
-            while self._operations:
-                operation = self._operations.popleft()
-                if not operation.end.is_complete():
-                    operation.stream.abort(self.error, operation.label if operation.start.is_complete() else None)
+            for operation in self._ledger.operations():
+                if operation.stream.fatal_error is None:
+                    with contextlib.suppress(DriverError), self._device.current():
+                        if not operation.end.is_complete():
+                            running = operation.label if operation.start.is_complete() else None
+                            operation.stream.abort(self.error, running)
+                        self._ledger.forget_finished()
 
     def abort(self, reason: str) -> None:
-        with contextlib.suppress(DriverError):  # whatever made the program abort is the error to see
-            self._fail(AbortedError(f"the communicator was aborted: {self._name} {reason}"))
+        self._fail(AbortedError(f"the communicator was aborted: {self._name} {reason}"))
 
     def close(self) -> None:
-        acl = self._acl
-        self._device.watchdogs.remove(self._watch)
-        with self._lock:
-            self._operations.clear()
-        # After a failure, a call that is stuck connecting may hold the device's HCCL lock, so do not wait for it.
-        # Destroying the communicator can end that call, unless HCCL refuses because it is still in use.
-        with acl.on(self._device.index) if self.error else self._device.in_hccl(self._member.timeout):
-            acl.call("HcclCommDestroy", self._handle, tolerate=(acl.c.HCCL_E_AGAIN,) if self.error else ())
+        device, call = self._device, PendingCall(self._destroy)
+        device.watchdogs.remove(self._watch)
+        if not self._is_launching:
+            device.hccl.submit(call)
+        else:  # from another thread, destroying the communicator can end a call that is connecting
+            with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+                (other := CallThread()).submit(call)
+                other.stop(0)
+        if not device.wait_for_hccl(call, GRACE_SECONDS if self.error else self._member.timeout):
+            self._acl.is_in_use = True
+            if self.error is None:
+                raise CommTimeoutError(f"HCCL did not close {self._name} within {self._member.timeout:g} s")
+        elif call.error is not None and device.fault is None:
+            raise call.error
+
+    def _destroy(self) -> None:
+        acl, still_in_use = self._acl, (self._acl.c.HCCL_E_AGAIN,) if self.error else ()
+        with self._device.current():
+            if acl.call("HcclCommDestroy", self._handle, tolerate=still_in_use):
+                acl.is_in_use = True
+        self._handle = None

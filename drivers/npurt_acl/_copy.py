@@ -28,6 +28,7 @@ def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, ki
     acl = context.acl
     if target % _ALIGNMENT == source % _ALIGNMENT == 0:
         arguments = (acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
+        context.begin_task()
         acl.call("aclrtMemcpyAsync", *arguments, context.stream_handle)
         return
     if kind is CopyKind.DEVICE_TO_DEVICE:

@@ -1,84 +1,133 @@
-"""The state that the streams, events and communicators of one device share."""
+"""The state that the streams, events and communicators of one device share, and what a fault does to it."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-from npurt.errors import CommTimeoutError
+from npurt.driver import Label
+from npurt.driver.support import CallThread, EventPool, PendingCall, Watchdogs
+from npurt.errors import DriverError
 from npurt_acl._session import Session
+from npurt_acl._unconfirmed import UnconfirmedWork
 
-_SLICE_MS = 50
-"""The longest that one wait stays inside ACL."""
-_SPARE_EVENTS = 64
+GRACE_SECONDS = 1.0
+"""How long closing waits for something that should end at once, before it leaves it behind."""
+_PROMPT_SECONDS = 0.05
+"""Longer than an HCCL call takes when it waits for nothing."""
+
+
+class DeviceStream(Protocol):
+    """What a device needs of its streams."""
+
+    unconfirmed: UnconfirmedWork
+
+    def probe(self) -> DriverError | None: ...
+
+    def confirm_if_idle(self) -> bool: ...
+
+    def discard_work(self) -> None: ...
+
+    def awaits(self, other: Any) -> bool: ...
+
+    def abort(self, error: Any, running: Label | None = None) -> None: ...
 
 
 class AclDevice:
-    """One device's pool of events, its lock for HCCL calls, and the watchdogs that its waits run."""
+    """One device's streams, pool of events, thread for HCCL calls, and watchdogs.
+
+    A task's failure is normally reported once, by its stream. But once any stream of the context stops on failure, as
+    torch_npu's do and HCCL's on A3 and 950, every later query and launch returns that error. The device is then lost.
+    """
 
     def __init__(self, acl: Session, index: int) -> None:
         self.acl = acl
         self.index = index
-        self._hccl_lock = threading.Lock()
-        self.watchdogs: list[Callable[[], None]] = []
-        """Functions that run between the slices of every wait. Communicators enforce their timeouts with them."""
-        self.dropped_events: dict[bool, deque[Any]] = {False: deque(), True: deque()}
-        """Events to reuse, by whether they have timing. A finalizer only appends here, so it never calls ACL."""
-        self._events: set[Any] = set()
+        self.streams: set[DeviceStream] = set()
+        self.events = EventPool(self._create_event, partial(acl.call, "aclrtDestroyEvent"))
+        self.watchdogs = Watchdogs()
+        self.hccl = CallThread()
+        """Any HCCL call may block, a device must not be in two at once, and HCCL remembers each thread's device."""
+        self.fault: DriverError | None = None
+        """The error with which the device was lost."""
+        self.failure_lock = threading.RLock()
+        """Held while work is given up."""
+
+    def _create_event(self, timing: bool) -> Any:
+        flags = self.acl.c.ACL_EVENT_SYNC | (self.acl.c.ACL_EVENT_TIME_LINE if timing else 0)
+        return self.acl.get("aclrtCreateEventExWithFlag", "aclrtEvent", flags)
 
     @contextlib.contextmanager
-    def in_hccl(self, timeout: float) -> Iterator[None]:
-        """Make the device current for an HCCL call, and hold its lock, since it must not be in two such calls."""
-        if not self._hccl_lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
-            raise CommTimeoutError(f"device {self.index} is still in an earlier HCCL call, which waits for its peers")
-        try:
-            with self.acl.on(self.index):
+    def current(self) -> Iterator[None]:
+        """Make the device current for the block. If a call fails because the device is lost, raise `fault`."""
+        with self.acl.on(self.index):
+            try:
                 yield
-        finally:
-            self._hccl_lock.release()
+            except DriverError as error:
+                self.raise_if_lost(error)
+                raise
 
-    def take_event(self, timing: bool) -> Any:
-        """Return an event to record, from the pool if possible. The device must be current."""
-        acl, spares = self.acl, self.dropped_events[timing]
-        try:
-            while len(spares) > _SPARE_EVENTS:
-                self._destroy_event(spares.popleft())
-            return spares.popleft()
-        except IndexError:
-            flags = acl.c.ACL_EVENT_SYNC | acl.c.ACL_EVENT_TIME_LINE if timing else acl.c.ACL_EVENT_SYNC
-            event = acl.get("aclrtCreateEventExWithFlag", "aclrtEvent", flags)
-            self._events.add(event)
-            return event
+    def raise_if_lost(self, error: DriverError) -> None:
+        """Given a call's error, find out whether the device is lost, and if so raise `fault`. It must be current."""
+        with self.failure_lock:
+            if self.fault is None:
+                lasting = next(filter(None, (stream.probe() for stream in list(self.streams))), None)
+                if lasting is None:
+                    return
+                self._lose(error if error.code == lasting.code else lasting)
+        self.check_not_lost()
 
-    def _destroy_event(self, event: Any) -> None:
-        self._events.remove(event)
-        self.acl.call("aclrtDestroyEvent", event)
+    def check_not_lost(self) -> None:
+        if self.fault is not None:
+            raise self.fault.with_traceback(None) from None
 
-    def wait_in_slices(self, attempt: Callable[[int], bool], timeout: float | None) -> bool:
-        """Repeat `attempt(milliseconds)` until it succeeds, or return false after `timeout` seconds.
+    def _lose(self, cause: DriverError) -> None:
+        streams = list(self.streams)
+        suspects = sorted(filter(None, (stream.unconfirmed.describe() for stream in streams)))
+        text = f"{cause}\nDevice {self.index} cannot be used again in this process."
+        if suspects:
+            text += " ACL does not say which task failed; it is one of these, or a later one on the same stream:"
+        fault = DriverError("\n  ".join([text, *suspects]), call=cause.call, code=cause.code)
+        notices = [stream.unconfirmed.fail(fault) for stream in streams]
+        self.fault = fault  # only now, because it ends the waits of other threads
+        for stream in streams:
+            with contextlib.suppress(DriverError):
+                stream.discard_work()
+        for notify in notices:
+            notify()
 
-        One long wait inside ACL would hold off both Ctrl-C and the watchdogs.
+    def query(self, is_done: Callable[[], bool]) -> bool:
+        """Test for the end of some work, with the device current. Its failure, if any, has then been reported.
+
+        ACL reports a task's error only on its own stream, so this asks every stream that is idle. On a lost device
+        all work has ended.
         """
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while True:
-            remaining_ms = (deadline - time.monotonic()) * 1000
-            if attempt(max(math.ceil(min(remaining_ms, _SLICE_MS)), 1)):  # ACL refuses a timeout of 0
-                return True
-            self.run_watchdogs()
-            if time.monotonic() >= deadline:
-                return False
+        try:
+            if self.fault is None:
+                with self.current():
+                    if not is_done():
+                        self.watchdogs.run()
+                        return False
+                    for stream in list(self.streams):
+                        if stream.unconfirmed.first is not None:
+                            stream.confirm_if_idle()
+        except DriverError as error:
+            if error is not self.fault:
+                raise
+        return True
 
-    def run_watchdogs(self) -> None:
-        for watchdog in list(self.watchdogs):
-            watchdog()
+    def wait_for_hccl(self, call: PendingCall, timeout: float, is_over: Callable[[], bool] = lambda: False) -> bool:
+        """Wait for a call until `timeout` seconds have passed or `is_over()`, and return whether it has ended."""
+        if not call.wait(_PROMPT_SECONDS):
+            self.watchdogs.poll(lambda: call.is_done or is_over(), timeout)
+        return call.is_done
 
     def close(self) -> None:
-        if self._events:
+        if not self.hccl.stop(GRACE_SECONDS) or self.streams:
+            self.acl.is_in_use = True
+        elif self.events:
             with self.acl.on(self.index):
-                for event in list(self._events):
-                    self._destroy_event(event)
+                self.events.close()

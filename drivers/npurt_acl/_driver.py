@@ -19,7 +19,8 @@ from npurt.driver import (
 )
 from npurt.errors import DriverError
 from npurt_acl import _memory
-from npurt_acl._comm import AclComm
+from npurt_acl._comm import AclComm, create_root_info
+from npurt_acl._comm_config import extend_time_limits
 from npurt_acl._copy import kind_code
 from npurt_acl._device import AclDevice
 from npurt_acl._session import open_session
@@ -62,14 +63,13 @@ class AclDriver(Driver):
             capabilities.add(Capability.VIRTUAL_MEMORY)
         self.capabilities = frozenset(capabilities)
         self._devices: dict[int, AclDevice] = {}
-        self._streams: set[AclStream] = set()
         self._allocation_devices: dict[int, int] = {}
         """By address: the device that was current when the memory was allocated, and is made current to free it."""
 
     def _device(self, index: int | None) -> AclDevice:
         """Return a device's state. Host calls need a context too, so `None` picks a device that is already in use."""
         index = next(iter(self._devices), 0) if index is None else index
-        return self._devices.setdefault(index, AclDevice(self._acl, index))
+        return self._devices.get(index) or self._devices.setdefault(index, AclDevice(self._acl, index))
 
     def device_count(self) -> int:
         return self._count
@@ -91,9 +91,10 @@ class AclDriver(Driver):
         return free[0], total[0]
 
     def allocate(self, device: int | None, nbytes: int) -> int:
-        index = self._device(device).index
-        address = _memory.allocate(self._acl, index, nbytes, pinned=device is None)
-        self._allocation_devices[address] = index
+        owner = self._device(device)
+        with owner.current():
+            address = _memory.allocate(self._acl, owner.index, nbytes, pinned=device is None)
+        self._allocation_devices[address] = owner.index
         return address
 
     def free(self, device: int | None, address: int) -> None:
@@ -104,20 +105,18 @@ class AclDriver(Driver):
 
     def copy_now(self, device: int, target: int, source: int, nbytes: int, kind: CopyKind) -> None:
         acl = self._acl
-        with acl.on(device):
+        with self._device(device).current():
             acl.call("aclrtMemcpy", acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
 
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> AclStream:
-        return AclStream(self._device(device), name, on_failure, self._streams)
+        return AclStream(self._device(device), name, on_failure)
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
-        acl = self._acl
-        info = acl.ffi.new("HcclRootInfo *")
-        with self._device(device).in_hccl(self.settings.timeout):
-            acl.call("HcclGetRootInfo", info)
-        return bytes(acl.ffi.buffer(info))
+        extend_time_limits(self.settings.timeout)
+        return create_root_info(self._device(device), self.settings.timeout)
 
     def join(self, root_info: bytes, member: Membership, label: Label) -> AclComm:
+        extend_time_limits(max(self.settings.timeout, member.timeout))
         return AclComm(self._device(member.device), root_info, member, label)
 
     def close(self) -> None:
@@ -125,5 +124,5 @@ class AclDriver(Driver):
             for device in self._devices.values():
                 device.close()
         finally:
-            self._acl.is_in_use |= bool(self._allocation_devices or self._streams)
+            self._acl.is_in_use |= bool(self._allocation_devices)
             self._acl.leave()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from npurt.driver import DriverEvent, Label
+from npurt.driver.support import poll
 from npurt_acl._device import AclDevice
 from npurt_acl._session import Session
 
@@ -14,67 +15,70 @@ class EventStream(Protocol):
 
     acl: Session
     device: AclDevice
+    handle: Any
     aborts: int
     fatal_error: str | None
 
     def check_usable(self) -> None: ...
 
-    def collect_errors(self) -> None: ...
+    def fetch_error(self, function: str, handle: Any) -> bool: ...
 
 
 class AclEvent(DriverEvent):
-    """A point in an ACL stream."""
+    """A point in an ACL stream.
 
-    __slots__ = ("_aborts", "_is_reliable", "_timing", "handle", "stream")
+    One that is never recorded never completes. An unusable stream gives those, since work may still be queued on it.
+    """
 
-    def __init__(self, stream: EventStream, handle: Any, timing: bool) -> None:
+    __slots__ = ("__weakref__", "_aborts", "_timing", "handle", "stream")
+
+    def __init__(self, stream: EventStream, timing: bool) -> None:
+        self.handle: Any = None
         self.stream = stream
         self._timing = timing
         self._aborts = stream.aborts
-        self._is_reliable = stream.fatal_error is None
-        """False if the stream was already unusable. Work may still be queued on it, so the event never completes."""
-        self.handle = handle
 
-    def __del__(self) -> None:
-        if hasattr(self, "handle"):
-            self.stream.device.dropped_events[self._timing].append(self.handle)
+    def record(self) -> AclEvent:
+        """Queue the event and return it. The device must be current, and the stream must have room."""
+        stream = self.stream
+        if stream.fatal_error is None:
+            self._aborts, self.handle = stream.aborts, stream.device.events.lend(self, self._timing)
+            being_aborted = (stream.acl.c.ACL_ERROR_RT_STREAM_ABORT,)  # by another thread, which abandons the event
+            stream.acl.call("aclrtRecordEvent", self.handle, stream.handle, tolerate=being_aborted)
+        return self
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether ACL will never complete the event, because its stream was aborted or ACL was finalised."""
-        return self._aborts != self.stream.aborts or self.stream.acl.is_gone
+        """Whether ACL will never complete the event: its stream was aborted, its device lost, or ACL finalised."""
+        stream = self.stream
+        return self._aborts != stream.aborts or stream.device.fault is not None or stream.acl.is_gone
 
     def is_complete(self) -> bool:
-        """Return whether the event is complete or abandoned. Unlike `query`, this runs no watchdog."""
+        """Return whether the event is complete or abandoned. The device must be current."""
+        if self.handle is None:
+            return False
+        if self.is_abandoned:
+            return True
         acl, status = self.stream.acl, self.stream.acl.ffi.new("int32_t *")
-        with acl.on(self.stream.device.index):
-            acl.call("aclrtQueryEventStatus", self.handle, status)
-        return self._is_reliable and (status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE or self.is_abandoned)
+        acl.call("aclrtQueryEventStatus", self.handle, status)
+        return bool(status[0] == acl.c.ACL_EVENT_RECORDED_STATUS_COMPLETE)
 
     def query(self) -> bool:
-        if not self.is_complete():
-            self.stream.device.run_watchdogs()
-            return False
-        self.stream.collect_errors()
-        return True
+        return self.stream.device.query(self.is_complete)
 
     def synchronize(self, timeout: float | None, label: Label) -> bool:
-        stream, acl = self.stream, self.stream.acl
-        tolerated = (acl.c.ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, acl.c.ACL_ERROR_RT_STREAM_ABORT)
+        stream = self.stream
 
-        def attempt(ms: int) -> bool:
+        def is_done() -> bool:
             stream.check_usable()
-            with acl.on(stream.device.index):
-                return self.is_abandoned or not acl.call(
-                    "aclrtSynchronizeEventWithTimeout", self.handle, ms, tolerate=tolerated
-                )
+            return self.is_complete() and (
+                self.is_abandoned or stream.fetch_error("aclrtSynchronizeEventWithTimeout", self.handle)
+            )
 
-        is_done = stream.device.wait_in_slices(attempt, timeout)
-        if is_done:
-            stream.collect_errors()
-        return is_done
+        return poll(lambda: stream.device.query(is_done), timeout)
 
     def elapsed_ms(self, end: AclEvent) -> float:
-        acl = self.stream.acl
-        with acl.on(self.stream.device.index):
-            return float(acl.get("aclrtEventElapsedTime", "float", self.handle, end.handle))
+        device = self.stream.device
+        device.check_not_lost()
+        with device.current():
+            return float(device.acl.get("aclrtEventElapsedTime", "float", self.handle, end.handle))

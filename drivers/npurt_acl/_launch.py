@@ -15,6 +15,8 @@ class LaunchContext(NamedTuple):
     acl: Session
     stream_handle: Any
     """The `aclrtStream` to queue on."""
+    begin_task: Callable[[], None]
+    """To be called before each task is queued. It waits while the stream is full."""
     scratch: Callable[[str, int], int]
     """Given a purpose and a size in bytes, returns the address of memory that lasts for this operation."""
     release_later: Callable[[Callable[[], object]], None]

@@ -26,6 +26,7 @@ class _OperatorCall:
         self._descriptors: list[tuple[str, Any]] = []
 
     def __enter__(self) -> _OperatorCall:
+        self._context.begin_task()
         return self
 
     def __exit__(self, *_: object) -> None:

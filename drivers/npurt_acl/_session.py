@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +37,7 @@ def open_session(search_path: str | None) -> Session:
 
 
 class Session(Libraries):
-    """The libraries, initialised. ACL is finalised only at exit, and only if this session initialised it."""
+    """The libraries, initialised. ACL is finalised at exit, unless it is shared with another library."""
 
     def __init__(self, search_path: str | None) -> None:
         super().__init__(search_path)
@@ -64,7 +65,10 @@ class Session(Libraries):
 
     @contextlib.contextmanager
     def on(self, device: int) -> Iterator[None]:
-        """Make the device current on this thread for the block. Nearly every ACL call needs that."""
+        """Make the device current on this thread for the block. Nearly every ACL call needs that.
+
+        A thread that had no context keeps this one, because ACL has no call to unbind it.
+        """
         previous = self._current_context()
         try:
             if device not in self._contexts:
@@ -116,9 +120,11 @@ class Session(Libraries):
     def _finalize_if_done(self) -> None:
         if not self._is_exiting or self.users or self.is_in_use:
             return
+        if "torch_npu" in sys.modules:  # its exit hook may be yet to run, and it may have adopted our devices
+            return
         while self._contexts:
             self.call("aclrtResetDevice", self._contexts.popitem()[0])
         if self._is_owner and self.has("aclFinalizeReference"):
-            self.get("aclFinalizeReference", "uint64_t")  # leaves ACL running for a torch_npu that started later
+            self.get("aclFinalizeReference", "uint64_t")  # leaves ACL running for another library that started later
         elif self._is_owner:
             self.call("aclFinalize", tolerate=(self.c.ACL_ERROR_REPEAT_FINALIZE,))

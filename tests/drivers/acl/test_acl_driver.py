@@ -3,17 +3,11 @@
 import signal
 
 import pytest
+from acl_programs import PRELUDE
 
 from support import NPURT, PYTHON, ROOT, assert_names, run, run_cleanly, started
 
 both_releases = pytest.mark.parametrize("release", [81, 85])
-PRELUDE = """
-    import ctypes, glob
-    def library(*names):
-        folder = os.environ["NPURT_ACL_LIBRARY_PATH"]
-        return next(ctypes.CDLL(path) for name in names for path in glob.glob(f"{folder}/lib{name}.so"))
-    acl = library("acl_rt", "ascendcl")
-"""
 
 
 @both_releases
@@ -21,6 +15,64 @@ def test_conformance_with_no_handle_left_open(standin, release, tmp_path):
     output = run_cleanly(*NPURT, "conformance", **standin(release), STANDIN_REPORT=tmp_path / "report")
     assert_names(output, "8 x Ascend910B3", " passed")
     assert set((tmp_path / "report").read_text().splitlines()) == {"0 live, 0 misuses"}
+
+
+def test_it_conforms_on_a_cann_that_has_only_the_required_calls(standin, script):
+    variables = standin(81, is_minimal=True)
+    assert_names(run_cleanly(*NPURT, "conformance", "-k", "not equals_numpy or 2", **variables), " passed")
+    program = script(f"{PRELUDE}    print(hasattr(acl, 'aclrtMalloc'), hasattr(acl, 'aclrtMapMem'))")
+    assert run_cleanly(PYTHON, program, **variables) == "True False\n"
+
+
+def test_an_operation_makes_few_calls_and_sets_the_context_once(standin, script):
+    program = script(f"""{PRELUDE}
+    comm, elsewhere = npurt.Communicator.from_env(), npurt.Device(1).zeros(1)
+    x, y, out = (comm.device.zeros(16) for _ in range(3))
+    def log(operation):
+        for _ in range(4):  # the first ones create events and scratch memory
+            comm.device.synchronize()
+            acl.standin_start_log(), operation()
+            calls = acl.standin_end_log().decode()
+        print(calls)
+    log(lambda: npurt.ops.add(x, y, out=out))
+    log(lambda: comm.all_reduce(x))
+    acl.aclrtSetDevice(1)
+    log(lambda: npurt.ops.add(x, y, out=out))
+    log(lambda: comm.all_reduce(x))
+    """)
+    logs = [line.split() for line in run_cleanly(PYTHON, program, **standin(85)).splitlines()]
+    # An addition's four descriptors are destroyed later, in a batch. Under another context, it is set and restored.
+    assert [len(calls) for calls in logs] == [7, 6, 9, 8], logs
+    assert [calls.count("aclrtGetCurrentContext") for calls in logs] == [1] * 4
+
+
+def test_the_vendors_symbols_stay_out_of_the_global_namespace(standin, script):
+    program = script("""
+        import ctypes
+        npurt.Communicator.from_env().all_reduce(npurt.ops.add(npurt.Device(0).zeros(1), 1))
+        print([name for name in ("aclInit", "aclnnAdd", "HcclBarrier") if hasattr(ctypes.CDLL(None), name)])
+    """)
+    assert run_cleanly(PYTHON, program, **standin(85)) == "[]\n"
+
+
+def test_one_thread_can_drive_communicators_of_several_devices(standin, script):
+    program = script("""
+        for index in (3, 0, 3):
+            with npurt.Communicator(npurt.RootInfo.create(), rank=0, size=1, device=index) as comm:
+                comm.barrier(), comm.barrier()
+    """)
+    run_cleanly(PYTHON, program, **standin(85))
+
+
+@both_releases
+def test_acl_outlives_npurt_for_a_torch_npu_that_started_later(standin, script, release):
+    program = script(f"""{PRELUDE}
+    import atexit
+    sys.modules["torch_npu"] = sys
+    atexit.register(lambda: print(acl.standin_references(0), acl.aclrtSetDevice(0)))
+    npurt.Device(0).zeros(1)
+    """)
+    assert run_cleanly(PYTHON, program, **standin(release)) == "1 0\n"
 
 
 @both_releases
@@ -106,7 +158,7 @@ def test_the_standin_is_strict(standin, script):
         (81, "timeout=5", (0, 0, 0, b"", 0)),
         (81, "buffer_size_mb=50, timeout=5", (300, 5, 50, b"", -1)),
         (85, "name='world'", (300, 5, 2**32 - 1, b"world", -1)),
-        (85, "timeout=4.5", (2104, 8, 2**32 - 1, b"", 5)),
+        (85, "timeout=4.5", (2104, 8, 2**32 - 1, b"", 35)),
     ],
 )
 def test_the_config_has_the_version_that_its_options_need(standin, script, release, options, expected):

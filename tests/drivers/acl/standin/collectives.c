@@ -1,12 +1,19 @@
-/* Collectives and transfers, with the limits of Atlas A2. A communicator's first collective blocks its caller. */
+/* Collectives and transfers, with the limits of Atlas A2. The first use of an algorithm, and the first
+ * transfer between two ranks, block the caller until the peers make the call too. */
 #include "hccl.h"
 
-const int mismatch_status = 507018;
+const int mismatch_status = 507018, overdue_status = 107020;
 const int DTYPES[] = {I8, I16, I32, F16, F32, I64, U64, U8, U16, U32, F64, BF16};
 
+static int link_of_algorithm(Operation operation) {
+    bool is_large = operation.count * item_size(DTYPES[operation.type]) > 256 << 10;
+    return ((operation.name == BARRIER ? ALL_REDUCE : operation.name) * 2 + is_large) * DEVICES + operation.root;
+}
+
+static int link_of_pair(uint32_t a, uint32_t b) { return LINKS / 2 + (a < b ? a * DEVICES + b : b * DEVICES + a); }
+
 static int submit(Operation operation, Comm *comm, Stream *stream) {
-    int status = check_comm(comm, stream), type = operation.type;
-    if (status) return status;
+    int status, type = operation.type, link;
     enum Name name = operation.name;
     World *world = comm->world;
     REQUIRE(type >= 0 && type <= 11 && operation.op >= 0 && operation.op <= 3 && operation.root < world->size, E_PARA);
@@ -22,15 +29,19 @@ static int submit(Operation operation, Comm *comm, Stream *stream) {
         bool are_apart = operation.send + (sent ?: 1) <= operation.recv || operation.recv + (received ?: 1) <= operation.send;
         REQUIRE(name == ALL_REDUCE || name == BROADCAST || are_apart, E_PARA);
     }
-    if (!comm->is_connected) world->connected++, comm->is_connected = true, wake_all();
-    while (world->connected < world->size) pause_until(-1);
+    world->links[link = link_of_algorithm(operation)] |= 1u << comm->rank, wake_all();
+    if ((status = await_link(comm, link, (1u << world->size) - 1))) return status;
+    while (name == ALL_TO_ALL && getenv("STANDIN_ALLTOALL_SYNCS") && stream->head) {
+        if (stream->is_aborting) return explain(E_RUNTIME, "the stream was aborted");
+        block_until(-1);
+    }
     Operation *copy = memcpy(malloc(sizeof operation), &operation, sizeof operation);
-    return enqueue(stream, (Task){.run = run_collective, .a = copy, .b = comm}), 0;
+    return enqueue(stream, (Task){.run = run_collective, .a = copy, .b = comm}) ? E_RUNTIME : 0;
 }
 
 #define COLLECTIVE(function, parameters, ...)                       \
     int function(UNPACK parameters Comm *comm, Stream *stream) {    \
-        ENTER(true, E_INTERNAL);                                    \
+        ENTER_OPERATION(comm, stream);                              \
         return submit((Operation){__VA_ARGS__}, comm, stream);      \
     }
 #define UNPACK(...) __VA_ARGS__
@@ -46,11 +57,14 @@ COLLECTIVE(HcclAlltoAllV, (char *s, uint64_t *sc, uint64_t *so, int type, char *
            ALL_TO_ALL, s, r, 0, type == other ? type : -1, 0, 0, sc, so, rc, ro)
 
 int HcclBatchSendRecv(Item *items, uint32_t count, Comm *comm, Stream *stream) {
-    ENTER(true, E_INTERNAL);
-    if ((status = check_comm(comm, stream))) return status;
+    ENTER_OPERATION(comm, stream);
     for (Item *item = items; item < items + count; item++) {
         REQUIRE(item->peer < comm->world->size && item->peer != comm->rank && item->type <= 11, E_PARA);
         REQUIRE(is_device_range(item->buffer, item->count * item_size(DTYPES[item->type])), E_PTR);
     }
-    return enqueue(stream, (Task){.run = run_batch, .a = items, .b = comm, .nbytes = count}), 0;
+    for (Item *item = items; item < items + count; item++)
+        comm->world->links[link_of_pair(comm->rank, item->peer)] |= 1u << comm->rank, wake_all();
+    for (Item *item = items; item < items + count; item++)
+        if ((status = await_link(comm, link_of_pair(comm->rank, item->peer), 1u << comm->rank | 1u << item->peer))) return status;
+    return enqueue(stream, (Task){.run = run_batch, .a = items, .b = comm, .nbytes = count}) ? E_RUNTIME : 0;
 }

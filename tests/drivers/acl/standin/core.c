@@ -19,6 +19,7 @@ int count_references(void) {
 }
 
 int standin_references(int device) { return references[device]; }
+void standin_stop_on_failure(int device) { stops_on_failure[device] = true; } /* as torch_npu sets it */
 const char *aclGetRecentErrMsg(void) { return take_message(); }
 
 int aclInit(const char *config) {

@@ -3,6 +3,14 @@
 #include "standin.h"
 #include "common/exchange.h"
 
-enum { E_PARA = 1, E_PTR = 2, E_INTERNAL = 4, E_NOT_SUPPORT = 5 };
+enum { E_PARA = 1, E_PTR = 2, E_INTERNAL = 4, E_NOT_SUPPORT = 5, E_TIMEOUT = 9, E_RUNTIME = 15, E_AGAIN = 20 };
 
-int check_comm(Comm *comm, Stream *stream);
+int begin_operation(Comm *comm, Stream *stream);
+void end_operation(Comm **comm);
+int await_link(Comm *comm, int link, uint32_t ranks);
+
+/* Begins a call that queues an operation. The communicator and its device are in use until it returns. */
+#define ENTER_OPERATION(comm, stream)                            \
+    ENTER(true, E_INTERNAL);                                     \
+    if ((status = begin_operation(comm, stream))) return status; \
+    __attribute__((cleanup(end_operation))) Comm *in_use = comm

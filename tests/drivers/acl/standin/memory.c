@@ -68,6 +68,7 @@ static int check_copy(void *target, size_t capacity, void *source, size_t nbytes
 
 int aclrtMemcpy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
     ENTER(true, status);
+    REQUIRE_HEALTHY(current_device);
     return check_copy(target, capacity, source, nbytes, kind) ?: (memcpy(REAL(target), REAL(source), nbytes), 0);
 }
 
@@ -86,7 +87,7 @@ int aclrtMemcpyAsync(void *target, size_t capacity, void *source, size_t nbytes,
     if ((status = check_copy(target, capacity, source, nbytes, kind))) return status;
     REQUIRE(is_known(target, nbytes) && is_known(source, nbytes), 107016);
     REQUIRE(((uintptr_t)target | (uintptr_t)source) % 64 == 0, 107008);
-    return enqueue(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes}), 0;
+    return enqueue(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes});
 }
 
 static bool are_valid(const Properties *p) {

@@ -4,6 +4,10 @@
 #define WORKSPACE 1024
 typedef struct { char op; Tensor *a, *b, *out; Scalar *scalar, *alpha; } Plan;
 
+static int fault;
+
+void standin_fault_next_operator(int code) { fault = code; }
+
 static bool is_usable(Tensor *tensor, Tensor *out) {
     return !tensor || (find(TENSOR, tensor) && tensor->size == out->size &&
                        is_device_range(tensor->address, tensor->size * item_size(tensor->dtype)));
@@ -28,7 +32,9 @@ static int make_plan(Plan plan, bool is_in_place, uint64_t *nbytes, Plan **resul
 static void compute(Stream *stream, Task *task) {
     Plan *plan = task->a;
     Tensor *out = plan->out;
-    if (!is_sound(plan) || (task->b && !is_device_range(task->b, WORKSPACE)))
+    if (fault)
+        stream->error = fault, fault = 0;
+    else if (!is_sound(plan) || (task->b && !is_device_range(task->b, WORKSPACE)))
         stream->error = misuse(507035, "something was released before its operator ran");
     else if (plan->op == '=' && plan->b)
         memmove(REAL(out->address), REAL(plan->b->address), out->size * item_size(out->dtype));
@@ -54,7 +60,7 @@ static void compute(Stream *stream, Task *task) {
         REQUIRE(untrack(PLAN, plan), 161001);                                                 \
         REQUIRE_STREAM(stream);                                                               \
         REQUIRE(plan->op == '=' ? !workspace : nbytes >= WORKSPACE && workspace, 161001);     \
-        return enqueue(stream, (Task){.run = compute, .a = plan, .b = workspace}), 0;         \
+        return enqueue(stream, (Task){.run = compute, .a = plan, .b = workspace});            \
     }
 #define UNPACK(...) __VA_ARGS__
 #define FAMILY(name, op, alpha, ...)                                                                      \

@@ -1,8 +1,16 @@
-/* A strict stand-in for CANN's libraries, written from their documented behaviour. It runs on the CPU.
+/* A strict stand-in for CANN's libraries, written from their documented behaviour and from how their source blocks,
+ * times out and fails. It runs on the CPU. Device addresses are tagged, so a host that touches one crashes.
  *
- * RELEASE is 81 or 85. The environment may set STANDIN_SOC (the chip's name), STANDIN_FAIL_AT (fail the nth call),
- * STANDIN_STUB (the status of every call, as link-time stubs have) and STANDIN_REPORT (a file that gets the number
- * of live handles and of misuses at exit). Device addresses are tagged, so a host that touches one crashes.
+ * RELEASE is 81 or 85. The environment may set:
+ *   STANDIN_SOC             the chip's name
+ *   STANDIN_FAIL_AT         fail the nth call
+ *   STANDIN_STUB            the status of every call, as link-time stubs have
+ *   STANDIN_REPORT          a file that gets the number of live handles and of misuses at exit
+ *   STANDIN_SECOND          how long a second of HCCL's own timeouts lasts
+ *   STANDIN_NO_ABORT        refuse to abort a stream, as chips before A2 do
+ *   STANDIN_LINK_DOWN       report a link error
+ *   STANDIN_ALLTOALL_SYNCS  synchronize the stream in every all-to-all, as A2 does outside one mesh
+ *   STANDIN_DESTROY_HANGS   never return from HcclCommDestroy on rank 0
  */
 #pragma once
 #include "common/common.h"
@@ -12,5 +20,7 @@ enum { BAD_ARGUMENT = 107000, NO_CONTEXT = 107002, WRONG_CONTEXT = 107003, BAD_H
 int check_stream(Stream *stream);
 bool is_device_range(const void *address, size_t nbytes);
 
+#define REQUIRE_HEALTHY(device) \
+    if (device_error[device]) return explain(device_error[device], "the device has failed")
 #define REQUIRE_STREAM(stream) \
     if ((status = check_stream(stream))) return status

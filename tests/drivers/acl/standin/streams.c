@@ -1,9 +1,13 @@
-/* Streams, events and callbacks. Each stream's tasks run later, on a thread of its own. */
+/* Streams and events. */
 #include "standin.h"
 
 typedef struct { bool is_done; double time; } Record; /* never freed: queued waits keep the one they saw */
 typedef struct { int device; uint32_t flags; Record *record; } Event;
-enum { NO_CALLBACK, OFFERED, RUNNING };
+
+const int stream_capacity = 2013, aborted_status = 107023;
+static int expiries; /* CANN logs each wait that expires as an error */
+
+int standin_expiries(void) { return expiries; }
 
 int check_stream(Stream *stream) {
     REQUIRE(find(STREAM, stream), BAD_HANDLE);
@@ -17,7 +21,7 @@ int aclrtCreateStream(Stream **result) {
 }
 
 static int destroy(Stream *stream, bool kills) {
-    REQUIRE(!stream->subscriber, 107011);
+    REQUIRE(!stream->subscription, 107011);
     return destroy_stream(stream, kills), 0;
 }
 
@@ -28,6 +32,7 @@ int aclrtStreamAbort(Stream *stream) { ENTER(true, status); REQUIRE_STREAM(strea
 int aclrtStreamQuery(Stream *stream, int *is_busy) {
     ENTER(true, status);
     REQUIRE_STREAM(stream);
+    REQUIRE_HEALTHY(stream->device);
     return *is_busy = stream->head != NULL, 0;
 }
 
@@ -35,10 +40,11 @@ int aclrtSynchronizeStreamWithTimeout(Stream *stream, int ms) {
     ENTER(true, status);
     REQUIRE(find(STREAM, stream), BAD_HANDLE);
     REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
-    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; stream->head;) {
+    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; stream->head && !device_error[stream->device];) {
         if (stream->is_aborting) return 107023;
-        if (!pause_until(deadline) && stream->head) return 507046;
+        if (!pause_until(deadline) && stream->head) return expiries++, 507046;
     }
+    REQUIRE_HEALTHY(stream->device);
     int error = stream->error;
     return stream->error = 0, error;
 }
@@ -62,7 +68,7 @@ int aclrtRecordEvent(Event *event, Stream *stream) {
     ENTER(true, status);
     REQUIRE_STREAM(stream);
     REQUIRE(find(EVENT, event) && event->device == stream->device, BAD_ARGUMENT);
-    return enqueue(stream, (Task){.run = complete, .a = event->record = calloc(1, sizeof(Record))}), 0;
+    return enqueue(stream, (Task){.run = complete, .a = event->record = calloc(1, sizeof(Record))});
 }
 
 static void await(Stream *stream, Task *task) {
@@ -74,13 +80,13 @@ int aclrtStreamWaitEvent(Stream *stream, Event *event) {
     REQUIRE_STREAM(stream);
     REQUIRE(find(EVENT, event) && event->device == stream->device, BAD_ARGUMENT);
     REQUIRE(event->flags & 1, 207000);
-    if (event->record) enqueue(stream, (Task){.run = await, .a = event->record});
-    return 0;
+    return event->record ? enqueue(stream, (Task){.run = await, .a = event->record}) : 0;
 }
 
 int aclrtQueryEventStatus(Event *event, int *is_complete) {
     ENTER(true, status);
     REQUIRE(find(EVENT, event), BAD_HANDLE);
+    REQUIRE_HEALTHY(event->device);
     return *is_complete = !event->record || event->record->is_done, 0;
 }
 
@@ -89,8 +95,9 @@ int aclrtSynchronizeEventWithTimeout(Event *event, int ms) {
     REQUIRE(find(EVENT, event), BAD_HANDLE);
     REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
     Record *record = event->record;
-    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; record && !record->is_done;)
-        if (!pause_until(deadline) && !record->is_done) return 507047;
+    for (double deadline = ms < 0 ? -1 : now() + ms / 1e3; record && !record->is_done && !device_error[event->device];)
+        if (!pause_until(deadline) && !record->is_done) return expiries++, 507047;
+    REQUIRE_HEALTHY(event->device);
     return 0;
 }
 
@@ -99,54 +106,4 @@ int aclrtEventElapsedTime(float *ms, Event *start, Event *end) {
     REQUIRE(find(EVENT, start) && find(EVENT, end) && start->record && end->record, 507000);
     REQUIRE(start->flags & end->flags & 8 && start->record->is_done && end->record->is_done, 107006);
     return *ms = (end->record->time - start->record->time) * 1e3, 0;
-}
-
-int aclrtSubscribeReport(uint64_t thread, Stream *stream) {
-    ENTER(true, status);
-    REQUIRE_STREAM(stream);
-    REQUIRE(!stream->subscriber, 107011);
-    return stream->subscriber = thread, 0;
-}
-
-int aclrtUnSubscribeReport(uint64_t thread, Stream *stream) {
-    ENTER(true, status);
-    REQUIRE_STREAM(stream);
-    REQUIRE(stream->subscriber == thread, 107012);
-    return stream->subscriber = 0;
-}
-
-static void offer(Stream *stream, Task *task) {
-    stream->callback = task, stream->callback_state = OFFERED;
-    wake_all();
-    while (stream->callback_state != NO_CALLBACK && !stream->is_aborting) pause_until(-1);
-    stream->callback_state = NO_CALLBACK;
-}
-
-int aclrtLaunchCallback(void *function, void *argument, int blocks, Stream *stream) {
-    ENTER(true, status);
-    REQUIRE_STREAM(stream);
-    REQUIRE(stream->subscriber, 107015);
-    REQUIRE(blocks == 1, BAD_ARGUMENT); /* the other kind is not modelled */
-    return enqueue(stream, (Task){.run = offer, .a = function, .b = argument}), 0;
-}
-
-int aclrtProcessReport(int ms) {
-    ENTER(true, status);
-    REQUIRE(ms > 0 || ms == -1, BAD_ARGUMENT);
-    double deadline = ms < 0 ? -1 : now() + ms / 1e3;
-    do
-        for (Handle *handle = standin_handles(); handle; handle = handle->next) {
-            Stream *stream = handle->address;
-            if (handle->kind != STREAM || stream->subscriber != (uint64_t)pthread_self()) continue;
-            if (stream->callback_state != OFFERED) continue;
-            Task task = *stream->callback;
-            stream->callback_state = RUNNING;
-            pthread_mutex_unlock(&lock);
-            ((void (*)(void *))task.a)(task.b);
-            pthread_mutex_lock(&lock);
-            if (stream->callback_state == RUNNING) stream->callback_state = NO_CALLBACK;
-            return wake_all(), 0;
-        }
-    while (pause_until(deadline));
-    return 507012;
 }

@@ -29,12 +29,11 @@ typedef struct Task Task;
 typedef struct Stream {
     int device;
     Task *head, *tail;
+    int depth;
     bool is_aborting, is_closing;
     int error;
     pthread_t worker;
-    uint64_t subscriber;
-    Task *callback;
-    int callback_state;
+    struct Subscription *subscription; /* for the vendor's host functions */
 } Stream;
 
 struct Task {
@@ -50,6 +49,8 @@ typedef struct { int dtype; Number value; } Scalar;
 
 extern pthread_mutex_t lock;
 extern __thread int current_device;
+extern bool stops_on_failure[DEVICES];
+extern int device_error[DEVICES]; /* the first error of a device that stops on failure; it never clears */
 
 int begin_call(const char *name, int injected_status);
 void leave(int *unused);
@@ -59,6 +60,8 @@ int misuse(int code, const char *text);
 bool pause_until(double deadline);
 void wake_all(void);
 double now(void);
+double deadline_after(double seconds);
+void block_until(double deadline);
 void *track(enum Kind kind, void *address, size_t nbytes);
 Handle *find(enum Kind kind, const void *address);
 bool untrack(enum Kind kind, const void *address);
@@ -66,7 +69,7 @@ Handle *standin_handles(void);
 Stream *create_stream(void);
 void drain(Stream *stream, bool kills);
 void destroy_stream(Stream *stream, bool kills);
-void enqueue(Stream *stream, Task task);
+int enqueue(Stream *stream, Task task); /* blocks while the stream is full */
 size_t item_size(int dtype);
 Number load(int dtype, const void *base, size_t index);
 void store(int dtype, void *base, size_t index, Number value);
@@ -74,7 +77,7 @@ void store(int dtype, void *base, size_t index, Number value);
 /* What each vendor's part defines. */
 int enter(const char *name, bool needs_context);
 int count_references(void); /* to the library and to devices; at exit they count as live handles */
-extern const int mismatch_status;
+extern const int stream_capacity, aborted_status, mismatch_status, overdue_status;
 
 /* Every entry point holds the one lock until it returns. */
 #define ENTER(needs_context, on_error)                                          \

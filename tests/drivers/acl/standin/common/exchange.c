@@ -1,10 +1,17 @@
 /* The tasks that meet, reduce and pass messages. */
 #include "exchange.h"
 
-static bool meet(World *world, Stream *stream) {
+static bool is_over(Stream *stream, double deadline) {
+    if (deadline >= 0 && now() >= deadline) return stream->error = overdue_status, true;
+    return stream->is_aborting;
+}
+
+static bool meet(Comm *comm, Stream *stream) {
+    World *world = comm->world;
+    double deadline = deadline_after(comm->timeout);
     uint32_t round = world->round;
     if (++world->arrived == world->size) world->arrived = 0, world->round++, wake_all();
-    while (round == world->round && !stream->is_aborting) pause_until(-1);
+    while (round == world->round && !is_over(stream, deadline)) pause_until(deadline);
     if (round == world->round) world->arrived--;
     return round != world->round;
 }
@@ -26,7 +33,7 @@ void run_collective(Stream *stream, Task *task) {
     Comm *comm = task->b;
     World *world = comm->world;
     Operation *own = world->operations[comm->rank] = task->a;
-    if (!meet(world, stream)) return;
+    if (!meet(comm, stream)) return;
     size_t item = item_size(DTYPES[own->type]), part = own->count * item;
     char *recv = REAL(own->recv), *result = malloc(part + 1);
     bool reduces = own->name == ALL_REDUCE || own->name == REDUCE_SCATTER || own->name == REDUCE;
@@ -43,7 +50,7 @@ void run_collective(Stream *stream, Task *task) {
             memcpy(recv + own->recv_offsets[peer] * item, send + other->send_offsets[comm->rank] * item, own->recv_counts[peer] * item);
     }
     if (reduces) reduce(world, own, own->name == REDUCE_SCATTER ? comm->rank * own->count : 0, result);
-    if (meet(world, stream) && reduces) memcpy(recv, result, part); /* off the root too: nothing promises otherwise */
+    if (meet(comm, stream) && reduces) memcpy(recv, result, part); /* off the root too: nothing promises otherwise */
     free(result);
 }
 
@@ -56,7 +63,8 @@ void run_batch(Stream *stream, Task *task) {
         while (*link) link = &(*link)->next;
         if (!items[index].is_recv) (*link = &sends[index])->item = items[index];
     }
-    for (wake_all(); !stream->is_aborting; pause_until(-1)) {
+    double deadline = deadline_after(comm->timeout);
+    for (wake_all(); !is_over(stream, deadline); pause_until(deadline)) {
         size_t done = 0;
         for (size_t index = 0; index < task->nbytes; index++) {
             Item *item = &items[index];

@@ -2,18 +2,21 @@
 #pragma once
 #include "common.h"
 
+#define LINKS 256
+
 enum Name { BARRIER, ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, SCATTER, ALL_TO_ALL };
 typedef struct Operation Operation;
 typedef struct PostedSend PostedSend;
 
 typedef struct {
-    uint32_t size, joined, connected, arrived, round;
+    uint32_t size, joined, arrived, round;
     bool devices[DEVICES];
+    uint32_t links[LINKS]; /* for each: a bit for each rank that has connected */
     Operation *operations[DEVICES];
     PostedSend *sends[DEVICES][DEVICES];
 } World;
 
-typedef struct { World *world; uint32_t rank; int device; bool is_connected; } Comm;
+typedef struct { World *world; uint32_t rank; int device, calls; bool is_stopping; double timeout; } Comm;
 
 struct Operation {
     enum Name name;

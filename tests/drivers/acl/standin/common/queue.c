@@ -1,18 +1,22 @@
 /* Streams, each of which runs its tasks later on a thread of its own. */
 #include "common.h"
 
+bool stops_on_failure[DEVICES];
+int device_error[DEVICES];
+
 static void *work(void *argument) {
     Stream *stream = argument;
     pthread_mutex_lock(&lock);
     current_device = stream->device;
     while (stream->head || !stream->is_closing) {
         Task *task = stream->head;
-        if (!task) {
+        if (!task || (stream->error && device_error[stream->device] && !stream->is_aborting)) {
             pause_until(-1);
             continue;
         }
         if (!stream->is_aborting) task->run(stream, task);
-        stream->head = task->next;
+        if (stops_on_failure[stream->device] && !device_error[stream->device]) device_error[stream->device] = stream->error;
+        stream->head = task->next, stream->depth--;
         free(task);
         wake_all();
     }
@@ -20,11 +24,14 @@ static void *work(void *argument) {
     return NULL;
 }
 
-void enqueue(Stream *stream, Task task) {
+int enqueue(Stream *stream, Task task) {
+    while (stream->depth >= stream_capacity && !stream->is_aborting && !device_error[stream->device]) block_until(-1);
+    if (device_error[stream->device]) return explain(device_error[stream->device], "the device has failed");
+    if (stream->is_aborting) return explain(aborted_status, "the stream is being aborted");
     Task *copy = memcpy(malloc(sizeof task), &task, sizeof task);
     *(stream->head ? &stream->tail->next : &stream->head) = copy;
-    stream->tail = copy;
-    wake_all();
+    stream->tail = copy, stream->depth++;
+    return wake_all(), 0;
 }
 
 void drain(Stream *stream, bool kills) {

@@ -8,9 +8,11 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static __thread char message[512], handed_out[512];
 static __thread const char *current_call;
 static Handle *handles;
-static int misuses;
+static int misuses, blocked;
 static long calls, fail_at;
-static char failed_call[64];
+static char failed_call[64], call_log[1 << 16];
+static size_t logged;
+static bool is_logging;
 
 double now(void) {
     struct timespec time;
@@ -27,12 +29,25 @@ bool pause_until(double deadline) {
     return now() < deadline;
 }
 
+/* For the vendor's own timeouts, which STANDIN_SECOND speeds up. Zero seconds mean no limit. */
+double deadline_after(double seconds) { return seconds ? now() + seconds * atof(getenv("STANDIN_SECOND") ?: "1") : -1; }
+
+/* As `pause_until`, for a call that blocks its caller. Tests can wait until one does. */
+void block_until(double deadline) { blocked++, pause_until(deadline), blocked--; }
+
 int explain(int code, const char *text) {
     snprintf(message, sizeof message, "EE0001: %s: %s \xff", current_call, text);
     return code;
 }
 
+static void log_call(const char *name) {
+    if (is_logging && logged + strlen(name) + 2 < sizeof call_log) logged += sprintf(call_log + logged, "%s ", name);
+}
+
 const char *take_message(void) {
+    pthread_mutex_lock(&lock);
+    log_call("take_message");
+    pthread_mutex_unlock(&lock);
     strcpy(handed_out, message);
     message[0] = 0;
     return handed_out[0] ? handed_out : NULL;
@@ -45,7 +60,7 @@ int misuse(int code, const char *text) {
 
 int begin_call(const char *name, int injected_status) {
     pthread_mutex_lock(&lock);
-    current_call = name;
+    log_call(current_call = name);
     const char *stub = getenv("STANDIN_STUB"), *first = getenv("STANDIN_FAIL_AT");
     if (stub) return atoi(stub) ? atoi(stub) : -1;
     if (++calls == (first ? atol(first) : fail_at)) {
@@ -84,6 +99,9 @@ bool untrack(enum Kind kind, const void *address) {
 }
 
 Handle *standin_handles(void) { return handles; }
+int standin_blocked(void) { return blocked; }
+void standin_start_log(void) { is_logging = true, call_log[logged = 0] = 0; }
+const char *standin_end_log(void) { return is_logging = false, call_log; }
 int standin_misuses(void) { return misuses; }
 const char *standin_failed_call(void) { return failed_call; }
 void standin_fail_in(long count) { fail_at = count ? calls + count : 0, failed_call[0] = 0; }
