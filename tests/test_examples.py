@@ -10,6 +10,7 @@ from support import NPURT, PYTHON, ROOT, run_cleanly
     [
         ((PYTHON,), "allreduce", ": 0 8 16 24 32 40 48 56\n", 8),
         ((PYTHON,), "afd_moe", "bit for bit", 4),
+        ((PYTHON,), "decode_graph", "6 replays on 2 ranks match NumPy", 1),
         ((PYTHON,), "data_parallel", "4 ranks match 1 rank", 1),
         ((*NPURT, "run", "-n", 3), "pipeline", "3 stage(s) match NumPy", 1),
     ],

@@ -179,9 +179,9 @@ def test_work_refers_to_no_array(device, stream):
 def test_a_blocking_copy_whose_wait_was_ended_leaves_the_callers_array_alone(device):
     x, source, target = device.zeros(1), np.ones(1, "float32"), np.zeros(1, "float32")
     with npurt.testing.hold(device.default_stream):
-        for copy in (lambda: x.copy_from(source), lambda: x.numpy(out=target)):
+        for call in (lambda: x.copy_from(source), lambda: x.numpy(out=target)):
             with pytest.raises(npurt.WaitTimeoutError):
-                copy()
+                call()
         source[0] = 5
     assert (x.numpy(), target) == (1, 0)
 
