@@ -1,9 +1,10 @@
 """The runtime's own costs, each as a ratio to something measured in the same run.
 
-python benchmarks/runtime.py [launch] [operation] [imports] [allocator] [checker] [scaling] [afd]
+python benchmarks/runtime.py [launch] [operation] [replay] [imports] [allocator] [checker] [scaling] [afd]
 """
 
 import contextlib
+import functools
 import os
 import random
 import statistics
@@ -49,7 +50,7 @@ def medians(*functions, rounds=15):
 
 
 def report(what, ours, unit, peer, theirs):
-    print(f"{what}: {ours:.3g} {unit}; {peer}: {theirs:.3g} {unit}; ratio {ours / theirs:.2f}")
+    print(f"{what}: {ours:.3g} {unit}; {peer}: {theirs:.3g} {unit}; ratio {ours / theirs:.3g}")
 
 
 def resident_mib():
@@ -95,6 +96,31 @@ def operation():
     ours, theirs = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     report("a checked add that allocates its result", ours, "µs", f"at {BASELINE}", theirs)
     print(f"that is {theirs / ours:.2f} times as fast")
+
+
+def replay():
+    def queueing(function):
+        """Return the caller's processor time alone, since the stream's thread takes turns with it."""
+        start = time.thread_time()
+        function()
+        seconds = time.thread_time() - start
+        stream.synchronize()
+        return seconds
+
+    def add_to(arrays):
+        for x in arrays:
+            ops.add(x, 1, out=x, stream=stream)
+
+    with fresh_runtime(check=True):
+        device = npurt.Device(0)
+        stream = device.create_stream()
+        for count in (10, 1000):
+            arrays = [device.zeros(8) for _ in range(count)] * (1000 // count)
+            with stream.capture() as graph:
+                add_to(arrays)
+            samples = [(queueing(graph.replay), queueing(functools.partial(add_to, arrays))) for _ in range(15)]
+            ours, theirs = (statistics.median(times) * 1e6 for times in zip(*samples, strict=True))
+            report(f"queueing a replay of 1,000 adds on {count} arrays", ours, "µs", "queueing them", theirs)
 
 
 def imports():
@@ -189,7 +215,9 @@ def afd_loop():
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (launch, operation, imports, allocator, checker, scaling)}
+    benchmarks = {
+        function.__name__: function for function in (launch, operation, replay, imports, allocator, checker, scaling)
+    }
     benchmarks["afd"] = afd_loop
     for name in sys.argv[1:]:
         benchmarks[name]()

@@ -1,6 +1,6 @@
 """Checking the arguments of collectives, and queueing them.
 
-HCCL has no gather and no average. Both are built here from other operations, so that all drivers behave alike.
+Not every vendor has a gather or an average. Both are built here from other operations, so all drivers behave alike.
 """
 
 from __future__ import annotations

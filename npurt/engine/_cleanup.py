@@ -51,5 +51,10 @@ class DeferredCleanup:
     def close(self, timeout: float) -> None:
         """Wait up to `timeout` seconds for each clean-up that has begun, and start no more."""
         self.is_closed = True
+        self.wait(timeout)
+
+    def wait(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for each clean-up that has begun."""
         for done in list(self._running):
-            done.acquire(timeout=timeout)
+            if done.acquire(timeout=timeout):
+                done.release()

@@ -84,7 +84,10 @@ class _Parameters:
     """
 
     def __init__(self, function: Callable[..., object], name: str, writes: frozenset[str]) -> None:
-        self._signature = inspect.signature(function)
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            raise ValueError(f"{name} is a built-in whose parameters are unknown; wrap it in a function") from None
         self._name = name
         self._writes = writes
         self._forms: dict[tuple[object, ...], frozenset[int | str]] = {}

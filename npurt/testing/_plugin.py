@@ -89,6 +89,7 @@ def _find_leaks(runtime: Runtime) -> list[str]:
         for stream_state in runtime.streams():  # queued work can hold arrays of npurt's own
             stream_state.drain(1.0)
         gc.collect()
+        runtime.cleanup.wait(1.0)  # so can a dropped graph, until it is released
     return survivors()
 
 

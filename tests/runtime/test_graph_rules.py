@@ -154,7 +154,7 @@ def test_a_dropped_graph_ends_its_threads_and_frees_its_memory(device, stream, o
     del graph
     gc.collect()
     assert_nothing_is_left(device)
-    stream._state.runtime.cleanup.close(60)
+    stream._state.runtime.cleanup.wait(60)
     assert threading.active_count() == threads
 
 

@@ -105,3 +105,8 @@ def test_arrays_inside_a_list_are_not_views(device, stream):
         with pytest.raises(npurt.KernelError, match="each array as an argument of its own"):
             stream.synchronize()
     assert sizes == [2]
+
+
+def test_a_builtin_without_a_signature_is_refused_with_the_fix():
+    with pytest.raises(ValueError, match="wrap it in a function"):
+        npurt.kernel(max)

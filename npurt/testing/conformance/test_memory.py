@@ -134,11 +134,12 @@ def test_dlpack_shares_the_memory(device: Device) -> None:
     assert view.tolist() == [9, 9, 9]
 
 
-@pytest.mark.needs(Capability.DLPACK)
 def test_a_dlpack_capsule_describes_device_memory_and_keeps_it(device: Device) -> None:
-    x = device.zeros((3, 4), "bfloat16")
+    driver, x = current_runtime().driver, device.zeros((3, 4), "bfloat16")
+    if not driver.capabilities & {Capability.DLPACK, Capability.HOST_ACCESS}:
+        pytest.skip(f"the driver does not declare {Capability.DLPACK.value}")
     capsule, address = x[1:].__dlpack__(), x[1:].data_ptr()
-    place = (current_runtime().driver.dlpack_device_type, device.index)
+    place = (1, 0) if Capability.HOST_ACCESS in driver.capabilities else (driver.dlpack_device_type, device.index)
     assert x.__dlpack_device__() == place
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")

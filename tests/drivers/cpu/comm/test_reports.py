@@ -1,6 +1,7 @@
 """A communication error leads to its cause: call stacks, arrays, a batch's entries, and advice that fits."""
 
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -142,12 +143,13 @@ def test_a_failed_wait_gives_its_stack_and_entries(npurt_spawn, how):
         else:
             set_timeout(comm, 1 if how == "times out" else 90)
             error = error_of(pull, comm)
-        world.barrier()
+        ended.wait()  # in a collective, rank 1 would complete a deadlock, which could be found first
         return error
 
+    ended = threading.Barrier(2, timeout=90)
     error = npurt_spawn(program, 2)[0]
     assert type(error) is (npurt.CommTimeoutError if how == "times out" else npurt.PeerError)
-    assert_names(error, f"called from {here(-6)}", "its recv from rank 1 (job rank 1)", "the (7,) float32 array")
+    assert_names(error, f"called from {here(-7)}", "its recv from rank 1 (job rank 1)", "the (7,) float32 array")
     assert ("only slow, raise NPURT_TIMEOUT" in str(error)) == (how == "times out")
 
 
