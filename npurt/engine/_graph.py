@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from npurt._threads import critical, this_thread, uninterruptible
 from npurt.driver import (
@@ -33,11 +33,20 @@ from npurt.errors import CaptureError, ClosedError
 _T = TypeVar("_T")
 
 
+class CapturedAccesses(NamedTuple):
+    """What a report needs of a captured operation. A label may outlive its graph, so this holds no staging memory."""
+
+    label: Label
+    reads: Sequence[Span]
+    writes: Sequence[Span]
+    cost: Cost
+
+
 class GraphLabel(ReplayLabel):
     """A replay's own label, from which a report can find the captured operation that touches some memory."""
 
     __slots__ = ("captured",)
-    captured: Sequence[Operation]
+    captured: Sequence[CapturedAccesses]
 
 
 class Replay(Operation):
@@ -46,7 +55,12 @@ class Replay(Operation):
     __slots__ = ("captured", "written_first")
 
     def __init__(
-        self, site: Site, stream: StreamState, handle: DriverGraph, memory: GraphMemory, captured: Sequence[Operation]
+        self,
+        site: Site,
+        stream: StreamState,
+        handle: DriverGraph,
+        memory: GraphMemory,
+        captured: Sequence[CapturedAccesses],
     ) -> None:
         commands = (LaunchGraph(handle),)
         super().__init__("replay", site, stream, memory.reads, memory.writes, commands, None, memory.retains)
@@ -75,7 +89,7 @@ class GraphState(Resource):
         super().__init__(origin.runtime)
         self.site = call_site()
         self.device = origin.device
-        self.operations: Sequence[Operation] = ()
+        self.operations: Sequence[CapturedAccesses] = ()
         self._capture = Capture(self, origin)
         self._handle: DriverGraph | None = None
         self._streams: list[DriverStream] = []
@@ -110,7 +124,11 @@ class GraphState(Resource):
         capture, driver = self._capture, self.runtime.driver
         self._check_open()
         capture.memory.finish(capture.streams.values())
-        self.operations = [step for step in capture.steps if isinstance(step, Operation)]
+        self.operations = [
+            CapturedAccesses(step.label, step.reads, step.writes, step.cost)
+            for step in capture.steps
+            if isinstance(step, Operation)
+        ]
         self._orders = sorted(capture.orders, key=id)  # every replay takes their locks in the same order
         for order in self._orders:
             order.check_open()
