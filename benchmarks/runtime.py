@@ -118,8 +118,8 @@ def replay():
             arrays = [device.zeros(8) for _ in range(count)] * (1000 // count)
             with stream.capture() as graph:
                 add_to(arrays)
-            samples = [(queueing(graph.replay), queueing(functools.partial(add_to, arrays))) for _ in range(15)]
-            ours, theirs = (statistics.median(times) * 1e6 for times in zip(*samples, strict=True))
+            works = graph.replay, functools.partial(add_to, arrays)
+            ours, theirs = (statistics.median(queueing(work) for _ in range(15)) * 1e6 for work in works)
             report(f"queueing a replay of 1,000 adds on {count} arrays", ours, "µs", "queueing them", theirs)
 
 

@@ -9,7 +9,7 @@ from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, Native
 from npurt.engine._device_state import DeviceState
 from npurt.engine._failure import FailureCursor, summarize_error
 from npurt.engine._footprint import Footprint
-from npurt.engine._graph import GraphLabel, GraphState
+from npurt.engine._graph import GraphLabel, GraphState, Replay
 from npurt.engine._hold import hold_stream
 from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
@@ -53,6 +53,7 @@ __all__ = [
     "Operation",
     "Owner",
     "RecordedEvent",
+    "Replay",
     "Resource",
     "RunCollective",
     "RunTransfers",

@@ -49,10 +49,16 @@ class GraphLabel(ReplayLabel):
     captured: Sequence[CapturedAccesses]
 
 
+class Repeats:
+    """What the race checker keeps from one replay of a graph to the next."""
+
+    access: object = None
+
+
 class Replay(Operation):
     """One run of a graph, as a single operation that reads and writes all that the captured ones do."""
 
-    __slots__ = ("captured", "written_first")
+    __slots__ = ("captured", "repeats", "written_first")
 
     def __init__(
         self,
@@ -61,10 +67,12 @@ class Replay(Operation):
         handle: DriverGraph,
         memory: GraphMemory,
         captured: Sequence[CapturedAccesses],
+        repeats: Repeats,
     ) -> None:
         commands = (LaunchGraph(handle),)
         super().__init__("replay", site, stream, memory.reads, memory.writes, commands, None, memory.retains)
         self.captured = captured
+        self.repeats = repeats
         self.written_first = memory.written_first
 
     def make_label(self, position: int) -> Label:
@@ -94,6 +102,7 @@ class GraphState(Resource):
         self._handle: DriverGraph | None = None
         self._streams: list[DriverStream] = []
         """The streams that only this graph uses."""
+        self._repeats = Repeats()
         self._orders: list[CallOrder] = []
         self._replays: dict[StreamState, int] = {}
         """The position of the latest replay on each stream."""
@@ -175,7 +184,9 @@ class GraphState(Resource):
             if stream not in self._replays:
                 self._replays = {other: end for other, end in self._replays.items() if not other.is_closed}
             try:
-                self._enqueue(Replay(site, stream, self._handle, self._capture.memory, self.operations), 0)
+                self._enqueue(
+                    Replay(site, stream, self._handle, self._capture.memory, self.operations, self._repeats), 0
+                )
             except BaseException:
                 self._join_branches(stream)
                 raise

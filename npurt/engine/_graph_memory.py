@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -13,6 +14,8 @@ from npurt.engine._call_site import call_site
 from npurt.engine._operation import Operation
 from npurt.engine._span import Span
 from npurt.errors import CaptureError, ClosedError
+
+_is_live = operator.attrgetter("is_live")
 
 
 class FreedArrayError(CaptureError, ClosedError):
@@ -63,7 +66,7 @@ class GraphMemory:
 
     def check_live(self, replay: Site) -> None:
         """Raise if one of the user's arrays is gone."""
-        if all(allocation.is_live for allocation in self._first_uses):
+        if all(map(_is_live, self._first_uses)):
             return
         self._forget_pooled()
         for allocation, use in self._first_uses.items():

@@ -115,6 +115,28 @@ def test_races_are_found_within_a_capture_and_at_each_replay(device, stream, oth
     assert x.numpy(stream=stream).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("touch", ["write the input", "read the output", "write the output"])
+def test_every_replay_is_checked_however_many_came_before(device, stream, other, touch):
+    x, y = device.zeros(2), device.zeros(2)
+    with stream.capture() as graph:
+        ops.add(x, 1, out=y, stream=stream)
+
+    def elsewhere():
+        return (
+            ops.add(y, 1, stream=other) if "read" in touch else ops.fill(x if "input" in touch else y, 1, stream=other)
+        )
+
+    for _ in range(2):
+        graph.replay()
+        other.wait(stream)
+        graph.replay()
+        assert_names(error_of(elsewhere), f"earlier: replay at {here(-1)}")
+        other.wait(stream)
+        elsewhere()
+        assert type(error_of(graph.replay)) is npurt.RaceError
+        stream.wait(other)
+
+
 def test_a_replay_warns_of_unwritten_input_only(device, stream):
     x, scratch = device.empty(2), device.empty(2)
     with stream.capture() as graph:

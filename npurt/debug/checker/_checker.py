@@ -13,6 +13,7 @@ from npurt.debug.checker._captured import CaptureChecker
 from npurt.debug.checker._collective_order import CollectiveOrder
 from npurt.debug.checker._freed import FreedArrays
 from npurt.debug.checker._history import History
+from npurt.debug.checker._repeats import changed_part, shared_access
 from npurt.debug.checker._suppress import is_suppressed
 from npurt.debug.checker._waits import RecentWaits
 from npurt.debug.checker._watch import Watches
@@ -24,6 +25,7 @@ from npurt.engine import (
     HostAccess,
     Observer,
     Operation,
+    Replay,
     Span,
     StreamState,
     Timestamp,
@@ -124,7 +126,10 @@ class Checker(Observer):
                     self._report(read.label.site, call_site(), partial(copy.copy, error))
 
     def _remember(self, operation: Operation) -> None:
-        access = Access(operation.label, operation.stream)
+        if type(operation) is Replay:
+            operation, access = changed_part(operation), shared_access(operation)
+        else:
+            access = Access(operation.label, operation.stream)
         for span in operation.reads:
             history = span.allocation.history
             if span.nbytes and isinstance(history, History):
@@ -145,6 +150,8 @@ class Checker(Observer):
             self._collectives.note(operation.comm_info.communicator, access)
 
     def _check_accesses(self, operation: Operation, *, is_repeat: bool = False) -> None:
+        if type(operation) is Replay:
+            operation = changed_part(operation)
         stream, clock = operation.stream, operation.clock
         doubtful = []
         for is_write, spans in ((True, operation.writes), (False, operation.reads)):
