@@ -26,7 +26,7 @@ from npurt.driver import (
 )
 from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
-from npurt_cpu._graph import CpuGraph
+from npurt_cpu._graph import CpuGraph, record_graph
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
 from npurt_cpu.comm.first_contact import ClockedStream, FirstContactChecker
@@ -123,8 +123,8 @@ class CpuDriver(Driver):
 
     def create_graph(
         self, device: int, work: GraphWork, branches: int, create_stream: Callable[[], CpuStream], label: Label
-    ) -> CpuGraph:
-        return CpuGraph(device, work, [create_stream() for _ in range(branches - 1)])
+    ) -> CpuGraph | None:
+        return record_graph(device, work, branches, create_stream)
 
     def resume(self, label: Label) -> None:
         if label in self._uncleared:

@@ -60,6 +60,10 @@ class _Wait(NamedTuple):
 _Step = _Tasks | _Record | _Wait
 
 
+class _NotRecordable(Exception):
+    """A native body has no way to queue work on a simulated stream, so what it does cannot be recorded."""
+
+
 class RecordingStream(CpuStream):
     """A stream without a thread, which adds its tasks to a graph instead of running them."""
 
@@ -75,6 +79,9 @@ class RecordingStream(CpuStream):
         self._open_tasks().tasks.append(_Task(function, label, if_skipped))
 
     call = submit
+
+    def launch_native(self, function: Callable[[int], object], label: Label) -> None:
+        raise _NotRecordable
 
     def enlist_at_replay(self, enlist: Enlist, label: Label) -> None:
         """Have each replay tell a communicator of the operation that is submitted next."""
@@ -99,9 +106,8 @@ class RecordingStream(CpuStream):
 class CpuGraph(DriverGraph):
     """Recorded steps, and the streams that run all branches but the first."""
 
-    def __init__(self, device: int, work: GraphWork, sides: list[CpuStream]) -> None:
-        self._steps: list[_Step] = []
-        work([RecordingStream(device, branch, self._steps) for branch in range(len(sides) + 1)], None)
+    def __init__(self, steps: list[_Step], sides: list[CpuStream]) -> None:
+        self._steps = steps
         self._sides = sides
 
     def launch(self, stream: CpuStream, label: ReplayLabel) -> None:
@@ -113,3 +119,15 @@ class CpuGraph(DriverGraph):
                 events[index] = streams[step.branch].record(False)
             else:
                 streams[step.branch].wait(events[step.record], step.label)
+
+
+def record_graph(
+    device: int, work: GraphWork, branches: int, create_stream: Callable[[], CpuStream]
+) -> CpuGraph | None:
+    """Return the work as a graph, or `None` if it has to be queued again for each replay."""
+    steps: list[_Step] = []
+    try:
+        work([RecordingStream(device, branch, steps) for branch in range(branches)], None)
+    except _NotRecordable:
+        return None
+    return CpuGraph(steps, [create_stream() for _ in range(branches - 1)])

@@ -290,3 +290,15 @@ def test_ctrl_c_in_a_capture_or_a_replay_leaves_the_streams_usable():
         device.synchronize()
 
     at_every_point(trial)
+
+
+def test_on_the_simulator_a_native_body_runs_at_each_replay_and_not_at_the_capture(device, stream):
+    kernel, handles = npurt.kernel(lambda x: None), []
+    kernel.native("cpu")(lambda x, stream: handles.append(stream.native_handle))
+    x = device.zeros((2, 2))
+    with stream.capture() as graph:
+        kernel(x.only([1]), stream=stream)
+    assert not handles
+    graph.replay()
+    graph.replay(stream=stream)
+    assert handles == [stream.native_handle] * 2
