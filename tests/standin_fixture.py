@@ -12,11 +12,17 @@ SOURCES = Path(__file__).parent / "drivers/acl/standin"
 RUNTIME = "common/state common/queue common/numbers core streams callbacks memory"
 COLLECTIVES = "common/exchange collectives"
 LAYOUTS = {  # each library's sources, in link order
-    81: {"ascendcl": RUNTIME, "nnopbase": "tensors", "opapi": "operators", "hccl": f"communicators {COLLECTIVES}"},
+    81: {
+        "ascendcl": RUNTIME,
+        "nnopbase": "tensors",
+        "opapi": "operators matmul",
+        "hccl": f"communicators {COLLECTIVES}",
+    },
     85: {
         "acl_rt": RUNTIME,
         "nnopbase": "tensors",
         "opapi_math": "operators",
+        "opapi_nn": "matmul",
         "hcomm": "communicators",
         "hccl": COLLECTIVES,
     },

@@ -18,7 +18,7 @@ from npurt.driver import (
     Membership,
 )
 from npurt.errors import DriverError
-from npurt_acl import _memory
+from npurt_acl import _memory, _operators
 from npurt_acl._comm import AclComm, create_root_info
 from npurt_acl._comm_config import extend_time_limits
 from npurt_acl._copy import kind_code
@@ -37,7 +37,7 @@ _CHIP_PATTERNS = {
 
 
 class AclDriver(Driver):
-    """Ascend NPUs. Whether it offers virtual memory depends on the functions that the installed CANN has."""
+    """Ascend NPUs. Some of its capabilities depend on the functions that the installed CANN has."""
 
     seam_version = SEAM_VERSION
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
@@ -59,8 +59,10 @@ class AclDriver(Driver):
             acl.leave()
             raise
         capabilities = {Capability.EVENT_TIMING, Capability.COMMUNICATION, Capability.DLPACK}
-        if all(map(acl.has, _memory.VIRTUAL_MEMORY_CALLS)):
+        if acl.has_all(_memory.VIRTUAL_MEMORY_CALLS):
             capabilities.add(Capability.VIRTUAL_MEMORY)
+        if acl.has_all(_operators.MATMUL_CALLS):
+            capabilities.add(Capability.MATMUL)
         self.capabilities = frozenset(capabilities)
         self._devices: dict[int, AclDevice] = {}
         self._allocation_devices: dict[int, int] = {}

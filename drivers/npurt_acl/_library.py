@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from npurt.driver.support import VendorLibraries
@@ -13,6 +14,7 @@ _FILES = {  # the newer name first
     "runtime": ("libacl_rt.so", "libascendcl.so"),
     "tensors": ("libnnopbase.so",),
     "operators": ("libopapi_math.so", "libopapi.so"),
+    "nn operators": ("libopapi_nn.so",),  # from 8.5; before that they are with the other operators
     "hccl": ("libhccl.so",),
 }
 _PREFIXES = {
@@ -51,7 +53,19 @@ class Libraries(VendorLibraries):
         }
 
     def library_of(self, function: str) -> str:
-        return next(library for prefix, library in _PREFIXES.items() if function.startswith(prefix))
+        library = next(library for prefix, library in _PREFIXES.items() if function.startswith(prefix))
+        if library == "operators" and not hasattr(self.open(library), function):
+            with contextlib.suppress(DriverError):
+                if hasattr(self.open("nn operators"), function):
+                    return "nn operators"
+        return library
+
+    def has_all(self, functions: Iterable[str]) -> bool:
+        """Return whether CANN has all of some optional functions. A library that cannot be loaded has none."""
+        try:
+            return all(map(self.has, functions))
+        except DriverError:
+            return False
 
     def forget_error(self, status: int) -> None:
         """Read the text, which would pile up in front of the next error's.

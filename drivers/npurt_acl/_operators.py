@@ -1,16 +1,22 @@
-"""Element-wise operations, as calls of aclnn operators. The stream's device must be current."""
+"""Element-wise operations and matrix products, as calls of aclnn operators. The stream's device must be current."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from npurt.driver import Elementwise, address_of
+from npurt.driver import Elementwise, Matmul, address_of
 from npurt.errors import UnsupportedError
 from npurt_acl._launch import LaunchContext
 
+MATMUL_CALLS = ("aclnnMatmulGetWorkspaceSize", "aclnnMatmul")
+"""The functions that CANN must have for the driver to offer matrix products."""
+
+_KEEP_DTYPE = 0
+"""The `cubeMathType` under which float32 is not rounded to a narrower type."""
 _OPERATORS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
 _TENSOR_ALIGNMENT = 32
@@ -41,10 +47,19 @@ class _OperatorCall:
 
     def tensor(self, address: int, size: int, dtype: np.dtype[Any]) -> Any:
         """Return a descriptor for `size` contiguous elements at `address`."""
+        return self._describe(address, [size], [1], size, dtype)
+
+    def view(self, address: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """Return a descriptor for the elements of a view, whose strides are in bytes."""
+        steps = [stride // dtype.itemsize for stride in strides]
+        extent = 1 + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))
+        return self._describe(address, list(shape), steps, extent, dtype)
+
+    def _describe(self, address: int, shape: list[int], steps: list[int], extent: int, dtype: np.dtype[Any]) -> Any:
         acl, skew = self._acl, address % _TENSOR_ALIGNMENT
         offset = skew // dtype.itemsize  # the base pointer must be aligned, so the rest becomes a storage offset
-        base, layout = acl.pointer(address - skew), acl.c.ACL_FORMAT_ND
-        return self._create("Tensor", [size], 1, self.type_code(dtype), [1], offset, layout, [offset + size], 1, base)
+        storage = (acl.c.ACL_FORMAT_ND, [offset + extent], 1, acl.pointer(address - skew))
+        return self._create("Tensor", shape, len(shape), self.type_code(dtype), steps, offset, *storage)
 
     def scalar(self, value: complex) -> Any:
         wide = np.array(value)  # bool, int64, float64 or complex128, as PyTorch passes them
@@ -96,3 +111,9 @@ def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:
         prefix = "" if out else "Inplace"
         suffix = "" if work.scalar is None else "s"
         call.run(f"{prefix}{_OPERATORS[work.op]}{suffix}", a, b, *alpha, *out)
+
+
+def queue_matmul(context: LaunchContext, work: Matmul) -> None:
+    """Queue a matrix product."""
+    with _OperatorCall(context) as call:
+        call.run("Matmul", *(call.view(*operand, work.dtype) for operand in (work.a, work.b, work.out)), _KEEP_DTYPE)

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from npurt.driver import CopyKind, DriverStream, Elementwise, FailureHandler, Label
+from npurt.driver import FailureHandler, Label
 from npurt.driver.support import Backlog, Scratch, poll
 from npurt.errors import AbortedError, ClosedError, CommError, DriverError
-from npurt_acl import _copy, _memory, _operators
+from npurt_acl import _memory
 from npurt_acl._callbacks import CALLBACK_TASKS, CallbackThread
 from npurt_acl._device import GRACE_SECONDS, AclDevice
 from npurt_acl._event import AclEvent
 from npurt_acl._launch import LaunchContext
+from npurt_acl._queueing import QueueingStream
 from npurt_acl._unconfirmed import UnconfirmedWork
 
 _MAX_DEPTH = 1024
@@ -26,7 +27,7 @@ _SYNCHRONIZE_MS = 200
 """The limit for synchronizing what is known to be done. It is reached only if another thread queues more."""
 
 
-class AclStream(DriverStream):
+class AclStream(QueueingStream):
     """An `aclrtStream`. Waits poll, because ACL logs each of its own timed waits that expires as an error."""
 
     def __init__(self, device: AclDevice, name: str, on_failure: FailureHandler) -> None:
@@ -101,14 +102,6 @@ class AclStream(DriverStream):
             self.unconfirmed.add(label)
             self._callbacks.launch(function, label)
         return True
-
-    def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
-        with self.device.current():
-            _copy.queue_copy(self._launch_context(label), target, source, nbytes, kind, label)
-
-    def elementwise(self, work: Elementwise, label: Label) -> None:
-        with self.device.current():
-            _operators.queue_elementwise(self._launch_context(label), work)
 
     def _launch_context(self, label: Label) -> LaunchContext:
         begin_task, release_later = partial(self._begin_task, label), self._backlog.release_later

@@ -62,3 +62,5 @@ int32_t aclnnDivsGetWorkspaceSize(void *a, void *b, void *out, uint64_t *nbytes,
 int32_t aclnnDivs(void *workspace, uint64_t nbytes, void *plan, void *stream);
 int32_t aclnnInplaceDivsGetWorkspaceSize(void *self, void *b, uint64_t *nbytes, void **plan);
 int32_t aclnnInplaceDivs(void *workspace, uint64_t nbytes, void *plan, void *stream);
+int32_t aclnnMatmulGetWorkspaceSize(void *a, void *b, void *out, int8_t math_type, uint64_t *nbytes, void **plan);
+int32_t aclnnMatmul(void *workspace, uint64_t nbytes, void *plan, void *stream);

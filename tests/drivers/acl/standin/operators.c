@@ -9,8 +9,7 @@ static int fault;
 void standin_fault_next_operator(int code) { fault = code; }
 
 static bool is_usable(Tensor *tensor, Tensor *out) {
-    return !tensor || (find(TENSOR, tensor) && tensor->size == out->size &&
-                       is_device_range(tensor->address, tensor->size * item_size(tensor->dtype)));
+    return !tensor || (is_live_tensor(tensor) && !memcmp(tensor->shape, out->shape, sizeof out->shape));
 }
 
 static bool is_sound(Plan *plan) {
@@ -29,6 +28,14 @@ static int make_plan(Plan plan, bool is_in_place, uint64_t *nbytes, Plan **resul
     return *nbytes = plan.op == '=' ? 0 : WORKSPACE, 0;
 }
 
+static void copy_elements(Tensor *out, Tensor *source) {
+    size_t item = item_size(out->dtype);
+    int last = out->ndim - 1;
+    int64_t run = out->strides[last] == 1 && source->strides[last] == 1 ? out->shape[last] : 1;
+    for (int64_t index = 0; index < out->size; index += run)
+        memmove(REAL(out->address) + offset_of(out, index) * item, REAL(source->address) + offset_of(source, index) * item, run * item);
+}
+
 static void compute(Stream *stream, Task *task) {
     Plan *plan = task->a;
     Tensor *out = plan->out;
@@ -37,14 +44,14 @@ static void compute(Stream *stream, Task *task) {
     else if (!is_sound(plan) || (task->b && !is_device_range(task->b, WORKSPACE)))
         stream->error = misuse(507035, "something was released before its operator ran");
     else if (plan->op == '=' && plan->b)
-        memmove(REAL(out->address), REAL(plan->b->address), out->size * item_size(out->dtype));
+        copy_elements(out, plan->b);
     else
         for (int64_t index = 0; index < out->size; index++) {
-            Number a = plan->a ? load(plan->a->dtype, REAL(plan->a->address), index) : 0;
-            Number b = plan->b ? load(plan->b->dtype, REAL(plan->b->address), index) : plan->scalar ? plan->scalar->value : 0;
+            Number a = plan->a ? load(plan->a->dtype, REAL(plan->a->address), offset_of(plan->a, index)) : 0;
+            Number b = plan->b ? load(plan->b->dtype, REAL(plan->b->address), offset_of(plan->b, index)) : plan->scalar ? plan->scalar->value : 0;
             if (plan->alpha) b *= plan->alpha->value;
             char op = plan->op;
-            store(out->dtype, REAL(out->address), index,
+            store(out->dtype, REAL(out->address), offset_of(out, index),
                   op == '+' ? a + b : op == '-' ? a - b : op == '*' ? a * b : op == '/' ? a / b : op == 'c' ? a : b);
         }
     free(plan);

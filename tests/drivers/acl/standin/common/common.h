@@ -44,7 +44,7 @@ struct Task {
 };
 
 typedef long double complex Number;
-typedef struct { int dtype; int64_t size; char *address; } Tensor;
+typedef struct { int dtype; int64_t size; char *address; int ndim; int64_t extent, shape[8], strides[8]; } Tensor;
 typedef struct { int dtype; Number value; } Scalar;
 
 extern pthread_mutex_t lock;

@@ -1,0 +1,32 @@
+"""The operations of a stream that are the same whether it runs its work or captures it."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from npurt.driver import CopyKind, DriverStream, Elementwise, Label, Matmul
+from npurt_acl import _copy, _operators
+from npurt_acl._device import AclDevice
+from npurt_acl._launch import LaunchContext
+
+
+class QueueingStream(DriverStream):
+    """A stream that turns operations into ACL calls. A subclass decides where those go, and who owns what they use."""
+
+    device: AclDevice
+
+    @abstractmethod
+    def _launch_context(self, label: Label) -> LaunchContext:
+        """Return what one operation may use of the stream."""
+
+    def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
+        with self.device.current():
+            _copy.queue_copy(self._launch_context(label), target, source, nbytes, kind, label)
+
+    def elementwise(self, work: Elementwise, label: Label) -> None:
+        with self.device.current():
+            _operators.queue_elementwise(self._launch_context(label), work)
+
+    def matmul(self, work: Matmul, label: Label) -> None:
+        with self.device.current():
+            _operators.queue_matmul(self._launch_context(label), work)
