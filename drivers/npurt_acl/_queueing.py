@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 from npurt.driver import CopyKind, DriverStream, Elementwise, Label, Matmul
 from npurt_acl import _copy, _operators
@@ -30,3 +31,8 @@ class QueueingStream(DriverStream):
     def matmul(self, work: Matmul, label: Label) -> None:
         with self.device.current():
             _operators.queue_matmul(self._launch_context(label), work)
+
+    def launch_native(self, function: Callable[[int], object], label: Label) -> None:
+        with self.device.current():
+            self._launch_context(label).begin_task()
+            function(self.native_handle)

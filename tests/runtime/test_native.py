@@ -148,7 +148,6 @@ def test_a_body_queues_real_work_on_ascend(standin, script):
 
         @move.native("acl")
         def move(out, x, stream):
-            assert not acl.aclrtSetDevice(stream.device.index)
             assert not acl.aclrtMemcpyAsync(out.data_ptr(), out.nbytes, x.data_ptr(), x.nbytes, 3, stream.native_handle)
 
         device = npurt.Device(1)
