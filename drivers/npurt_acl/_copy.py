@@ -14,8 +14,8 @@ from npurt_acl import _operators
 from npurt_acl._launch import LaunchContext
 from npurt_acl._session import Session
 
-_ALIGNMENT = 64
-_STAGE_BYTES = 4 << 20
+ALIGNMENT = 64
+STAGE_BYTES = 4 << 20
 
 
 def kind_code(acl: Session, kind: CopyKind) -> int:
@@ -26,9 +26,9 @@ def kind_code(acl: Session, kind: CopyKind) -> int:
 def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
     """Queue a copy. The stream's device must be current."""
     acl = context.acl
-    if target % _ALIGNMENT == source % _ALIGNMENT == 0:
+    if target % ALIGNMENT == source % ALIGNMENT == 0:
         arguments = (acl.pointer(target), nbytes, acl.pointer(source), nbytes, kind_code(acl, kind))
-        context.begin_task()
+        context.begin_tasks(1)
         acl.call("aclrtMemcpyAsync", *arguments, context.stream_handle)
         return
     if kind is CopyKind.DEVICE_TO_DEVICE:
@@ -43,10 +43,10 @@ def queue_copy(context: LaunchContext, target: int, source: int, nbytes: int, ki
             _operators.queue_byte_copy(context, target, source, nbytes)
 
     source_side, target_side = ("host", "device") if kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
-    for offset in range(0, nbytes, _STAGE_BYTES):
-        size = min(nbytes - offset, _STAGE_BYTES)
-        aligned_source = context.scratch(source_side, size) if source % _ALIGNMENT else source + offset
-        aligned_target = context.scratch(target_side, size) if target % _ALIGNMENT else target + offset
+    for offset in range(0, nbytes, STAGE_BYTES):
+        size = min(nbytes - offset, STAGE_BYTES)
+        aligned_source = context.scratch(source_side, size) if source % ALIGNMENT else source + offset
+        aligned_target = context.scratch(target_side, size) if target % ALIGNMENT else target + offset
         shift(source_side, aligned_source, source + offset, size)
         queue_copy(context, aligned_target, aligned_source, size, kind, label)
         shift(target_side, target + offset, aligned_target, size)

@@ -58,7 +58,13 @@ class AclDriver(Driver):
         except BaseException:
             acl.leave()
             raise
-        capabilities = {Capability.EVENT_TIMING, Capability.COMMUNICATION, Capability.DLPACK}
+        capabilities = {
+            Capability.EVENT_TIMING,
+            Capability.COMMUNICATION,
+            Capability.DLPACK,
+            Capability.STRIDED_COPY,
+            Capability.STRIDED_ELEMENTWISE,
+        }
         if acl.has_all(_memory.VIRTUAL_MEMORY_CALLS):
             capabilities.add(Capability.VIRTUAL_MEMORY)
         if acl.has_all(_operators.MATMUL_CALLS):

@@ -32,7 +32,7 @@ class _OperatorCall:
         self._descriptors: list[tuple[str, Any]] = []
 
     def __enter__(self) -> _OperatorCall:
-        self._context.begin_task()
+        self._context.begin_tasks(1)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -85,6 +85,19 @@ def queue_byte_copy(context: LaunchContext, target: int, source: int, nbytes: in
     """Queue a copy within the device, at any alignment."""
     with _OperatorCall(context) as call:
         call.run("InplaceCopy", call.tensor(target, nbytes, _BYTE), call.tensor(source, nbytes, _BYTE))
+
+
+def queue_view_copy(
+    context: LaunchContext,
+    addresses: tuple[int, int],
+    shape: Sequence[int],
+    strides: tuple[Sequence[int], Sequence[int]],
+    dtype: np.dtype[Any],
+) -> None:
+    """Queue a copy between two views within the device. Each pair holds the target's value, then the source's."""
+    with _OperatorCall(context) as call:
+        target = call.view(addresses[0], shape, strides[0], dtype)
+        call.run("InplaceCopy", target, call.view(addresses[1], shape, strides[1], dtype))
 
 
 def queue_elementwise(context: LaunchContext, work: Elementwise) -> None:

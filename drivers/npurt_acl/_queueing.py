@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable
 
-from npurt.driver import CopyKind, DriverStream, Elementwise, Label, Matmul
-from npurt_acl import _copy, _operators
+from npurt.driver import CopyKind, DriverStream, Elementwise, Label, Matmul, StridedCopy, StridedElementwise
+from npurt_acl import _copy, _operators, _strided
 from npurt_acl._device import AclDevice
 from npurt_acl._launch import LaunchContext
 
@@ -28,11 +28,19 @@ class QueueingStream(DriverStream):
         with self.device.current():
             _operators.queue_elementwise(self._launch_context(label), work)
 
+    def copy_strided(self, work: StridedCopy, label: Label) -> None:
+        with self.device.current():
+            _strided.queue_strided_copy(self._launch_context(label), work, label)
+
+    def elementwise_strided(self, work: StridedElementwise, label: Label) -> None:
+        with self.device.current():
+            _strided.queue_strided_elementwise(self._launch_context(label), work, label)
+
     def matmul(self, work: Matmul, label: Label) -> None:
         with self.device.current():
             _operators.queue_matmul(self._launch_context(label), work)
 
     def launch_native(self, function: Callable[[int], object], label: Label) -> None:
         with self.device.current():
-            self._launch_context(label).begin_task()
+            self._launch_context(label).begin_tasks(1)
             function(self.native_handle)

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from npurt.errors import DriverError
+from npurt.errors import DriverError, UnsupportedError
 from npurt_acl._library import STUB_ADVICE, Libraries
 
 _UNWRITTEN = 0xFFFFFFFF
@@ -49,6 +49,7 @@ class Session(Libraries):
         """Whether another library, which initialised ACL, has finalised it at exit. Calls then do nothing."""
         self._is_exiting = False
         self._contexts: dict[int, Any] = {}
+        self._refused: set[str] = set()
         self._is_owner = not self.call("aclInit", self.ffi.NULL, tolerate=(self.c.ACL_ERROR_REPEAT_INITIALIZE,))
         atexit.register(self._at_exit)
 
@@ -62,6 +63,19 @@ class Session(Libraries):
 
     def call(self, name: str, *arguments: Any, tolerate: tuple[int, ...] = ()) -> int:
         return 0 if self.is_gone else super().call(name, *arguments, tolerate=tolerate)
+
+    def offers(self, name: str) -> bool:
+        """Return whether the release has an optional function, and the chip has not refused it in `attempt`."""
+        return name not in self._refused and self.has(name)
+
+    def attempt(self, name: str, *arguments: Any) -> bool:
+        """Call a function that only some chips have, and return false if this one does not."""
+        try:
+            self.call(name, *arguments)
+        except UnsupportedError:
+            self._refused.add(name)
+            return False
+        return True
 
     @contextlib.contextmanager
     def on(self, device: int) -> Iterator[None]:

@@ -104,11 +104,18 @@ class AclStream(QueueingStream):
         return True
 
     def _launch_context(self, label: Label) -> LaunchContext:
-        begin_task, release_later = partial(self._begin_task, label), self._backlog.release_later
-        return LaunchContext(self.acl, self.handle, begin_task, self.scratch, release_later, self._queue_callback)
+        return LaunchContext(
+            self.acl,
+            self.device.index,
+            self.handle,
+            partial(self._begin_tasks, label),
+            self.scratch,
+            self._backlog.release_later,
+            self._queue_callback,
+        )
 
-    def _begin_task(self, label: Label) -> None:
-        self.make_room(1)
+    def _begin_tasks(self, label: Label, count: int) -> None:
+        self.make_room(count)
         self.unconfirmed.add(label)
 
     def record(self, timing: bool) -> AclEvent:
@@ -125,7 +132,7 @@ class AclStream(QueueingStream):
 
     def wait(self, event: AclEvent, label: Label) -> None:
         with self.device.current():
-            self._begin_task(label)
+            self._begin_tasks(label, 1)
             event.stream.check_usable()
             while self._awaited and self._awaited[0].is_complete():
                 self._awaited.popleft()

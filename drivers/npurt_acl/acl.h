@@ -18,6 +18,12 @@ typedef struct {
     uint64_t reserve;
 } aclrtPhysicalMemProp;
 
+typedef struct {
+    aclrtMemLocation dstLoc;
+    aclrtMemLocation srcLoc;
+    uint8_t rsv[16];
+} aclrtMemcpyBatchAttr;
+
 #define ACL_CALLBACK_BLOCK 1
 #define ACL_EVENT_RECORDED_STATUS_COMPLETE 1
 #define ACL_EVENT_SYNC 1
@@ -28,6 +34,7 @@ typedef struct {
 #define ACL_MEMCPY_DEVICE_TO_HOST 2
 #define ACL_MEMCPY_HOST_TO_DEVICE 1
 #define ACL_MEM_LOCATION_TYPE_DEVICE 1
+#define ACL_MEM_LOCATION_TYPE_HOST 0
 #define ACL_MEM_MALLOC_HUGE_FIRST 0
 #define ACL_RT_MEM_ALLOC_GRANULARITY_MINIMUM 0
 #define ACL_STREAM_STATUS_COMPLETE 0
@@ -72,6 +79,11 @@ int32_t aclrtFreeHost(void *address);
 int32_t aclrtMemcpy(void *target, size_t capacity, const void *source, size_t nbytes, int32_t kind);
 int32_t aclrtMemcpyAsync(void *target, size_t capacity, const void *source, size_t nbytes, int32_t kind,
                          aclrtStream stream);
+int32_t aclrtMemcpy2dAsync(void *target, size_t target_pitch, const void *source, size_t source_pitch, size_t width,
+                           size_t height, int32_t kind, aclrtStream stream);
+int32_t aclrtMemcpyBatchAsync(void **targets, size_t *capacities, void **sources, size_t *sizes, size_t count,
+                              aclrtMemcpyBatchAttr *attributes, size_t *attribute_starts, size_t attribute_count,
+                              size_t *failed_index, aclrtStream stream);
 /* Never called: it is new in CANN 9.1, so its presence tells the release. */
 int32_t aclrtMemsetD32Async(void *target, size_t capacity, uint32_t value, size_t count, aclrtStream stream);
 

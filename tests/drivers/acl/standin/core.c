@@ -50,6 +50,8 @@ int aclrtGetDeviceCount(uint32_t *count) {
 
 const char *aclrtGetSocName(void) { return getenv("STANDIN_SOC") ?: "Ascend910B3"; }
 
+bool is_before_a2(void) { return strstr(aclrtGetSocName(), "310P") || !strcmp(aclrtGetSocName(), "Ascend910B"); }
+
 int aclrtSetDevice(int device) {
     ENTER(false, status);
     REQUIRE(device >= 0 && device < DEVICES, 107001);

@@ -81,14 +81,59 @@ static void copy(Stream *stream, Task *task) {
     else stream->error = misuse(507013, "memory was freed before its copy ran");
 }
 
+static int check_async_copy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
+    int status = check_copy(target, capacity, source, nbytes, kind);
+    if (status) return status;
+    REQUIRE(is_known(target, nbytes) && is_known(source, nbytes), 107016);
+    REQUIRE(((uintptr_t)target | (uintptr_t)source) % 64 == 0, 107008);
+    return 0;
+}
+
 int aclrtMemcpyAsync(void *target, size_t capacity, void *source, size_t nbytes, int kind, Stream *stream) {
     ENTER(true, status);
     REQUIRE_STREAM(stream);
-    if ((status = check_copy(target, capacity, source, nbytes, kind))) return status;
-    REQUIRE(is_known(target, nbytes) && is_known(source, nbytes), 107016);
-    REQUIRE(((uintptr_t)target | (uintptr_t)source) % 64 == 0, 107008);
-    return enqueue(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes});
+    return check_async_copy(target, capacity, source, nbytes, kind)
+               ?: enqueue(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes});
 }
+
+typedef struct { char *target, *source; size_t target_pitch, source_pitch, width, height; } Pitched;
+
+static void copy_pitched(Stream *stream, Task *task) {
+    Pitched *p = task->a;
+    for (size_t row = 0; row < p->height; row++)
+        copy(stream, &(Task){.a = p->target + row * p->target_pitch, .b = p->source + row * p->source_pitch, .nbytes = p->width});
+}
+
+int aclrtMemcpy2dAsync(char *target, size_t target_pitch, char *source, size_t source_pitch, size_t width, size_t height,
+                       int kind, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    REQUIRE(kind == 1 || kind == 2, 207000);
+    REQUIRE(height && height <= 5242880 && width <= 5000000 && width <= source_pitch, BAD_ARGUMENT);
+    for (size_t row = 0; row < height && !status; row++)
+        status = check_async_copy(target + row * target_pitch, target_pitch, source + row * source_pitch, width, kind);
+    Pitched pitched = {target, source, target_pitch, source_pitch, width, height};
+    return status ?: enqueue(stream, (Task){.run = copy_pitched, .a = memcpy(malloc(sizeof pitched), &pitched, sizeof pitched)});
+}
+
+#if RELEASE >= 85
+typedef struct { struct { uint32_t id; int is_device; } target, source; char zeros[16]; } BatchAttribute;
+
+/* Only batches with one attribute are modelled. The copies have no order, so they run last first, as a task each. */
+int aclrtMemcpyBatchAsync(void **targets, size_t *capacities, void **sources, size_t *sizes, size_t count,
+                          BatchAttribute *where, size_t *starts, size_t attributes, size_t *failed, Stream *stream) {
+    ENTER(true, status);
+    REQUIRE_STREAM(stream);
+    if (is_before_a2()) return explain(207000, "this chip has no batch copy");
+    REQUIRE(count && attributes == 1 && !starts[0] && failed && !memcmp(where->zeros, (char[16]){0}, 16), BAD_ARGUMENT);
+    REQUIRE(where->target.is_device + where->source.is_device == 1, BAD_ARGUMENT);
+    REQUIRE((int)(where->target.is_device ? where->target.id : where->source.id) == current_device, BAD_ARGUMENT);
+    for (size_t index = count; index-- && !status;)
+        status = check_async_copy(targets[index], capacities[index], sources[index], sizes[index], 1 + where->source.is_device)
+                     ?: enqueue(stream, (Task){.run = copy, .a = targets[index], .b = sources[index], .nbytes = sizes[index]});
+    return status;
+}
+#endif
 
 static bool are_valid(const Properties *p) {
     return !p->handle_type && !p->allocation_type && p->attribute == 4 && p->location_type == 1 &&

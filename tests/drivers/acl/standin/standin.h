@@ -19,6 +19,7 @@ enum { BAD_ARGUMENT = 107000, NO_CONTEXT = 107002, WRONG_CONTEXT = 107003, BAD_H
 
 int check_stream(Stream *stream);
 bool is_device_range(const void *address, size_t nbytes);
+bool is_before_a2(void);
 bool is_live_tensor(Tensor *tensor);
 int64_t offset_of(const Tensor *tensor, int64_t position);
 
