@@ -43,9 +43,11 @@ class AclDevice:
     torch_npu's do and HCCL's on A3 and 950, every later query and launch returns that error. The device is then lost.
     """
 
-    def __init__(self, acl: Session, index: int) -> None:
+    def __init__(self, acl: Session, index: int, sibling: Callable[[int], AclDevice]) -> None:
         self.acl = acl
         self.index = index
+        self.sibling = sibling
+        """Returns another device of the same driver, by its index."""
         self.streams: set[DeviceStream] = set()
         self.events = EventPool(self._create_event, partial(acl.call, "aclrtDestroyEvent"))
         self.watchdogs = Watchdogs()
@@ -55,6 +57,7 @@ class AclDevice:
         """The error with which the device was lost."""
         self.failure_lock = threading.RLock()
         """Held while work is given up."""
+        self._followed: set[AclDevice] = set()
 
     def _create_event(self, timing: bool) -> Any:
         flags = self.acl.c.ACL_EVENT_SYNC | (self.acl.c.ACL_EVENT_TIME_LINE if timing else 0)
@@ -111,13 +114,25 @@ class AclDevice:
                     if not is_done():
                         self.watchdogs.run()
                         return False
-                    for stream in list(self.streams):
-                        if stream.unconfirmed.first is not None:
-                            stream.confirm_if_idle()
+                    self._confirm_idle_streams()
+                for other in list(self._followed):
+                    with contextlib.suppress(DriverError), other.current():  # its loss is reported by its streams
+                        other._confirm_idle_streams()
         except DriverError as error:
             if error is not self.fault:
                 raise
         return True
+
+    def _confirm_idle_streams(self) -> None:
+        for stream in list(self.streams):
+            if stream.unconfirmed.first is not None:
+                stream.confirm_if_idle()
+
+    def follow(self, other: AclDevice) -> None:
+        """Have host waits on this device also enforce the timeouts, and fetch the errors, of one that it waits for."""
+        if other not in self._followed:
+            self._followed.add(other)
+            self.watchdogs.add(other.watchdogs.run)
 
     def wait_for_hccl(self, call: PendingCall, timeout: float, is_over: Callable[[], bool] = lambda: False) -> bool:
         """Wait for a call until `timeout` seconds have passed or `is_over()`, and return whether it has ended."""

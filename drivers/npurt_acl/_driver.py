@@ -64,6 +64,7 @@ class AclDriver(Driver):
             Capability.DLPACK,
             Capability.STRIDED_COPY,
             Capability.STRIDED_ELEMENTWISE,
+            Capability.PEER_ACCESS,
         }
         if acl.has_all(_memory.VIRTUAL_MEMORY_CALLS):
             capabilities.add(Capability.VIRTUAL_MEMORY)
@@ -77,7 +78,7 @@ class AclDriver(Driver):
     def _device(self, index: int | None) -> AclDevice:
         """Return a device's state. Host calls need a context too, so `None` picks a device that is already in use."""
         index = next(iter(self._devices), 0) if index is None else index
-        return self._devices.get(index) or self._devices.setdefault(index, AclDevice(self._acl, index))
+        return self._devices.get(index) or self._devices.setdefault(index, AclDevice(self._acl, index, self._device))
 
     def device_count(self) -> int:
         return self._count

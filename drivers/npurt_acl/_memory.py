@@ -9,6 +9,7 @@ from typing import Any
 
 from npurt.config import format_size
 from npurt.driver import VirtualMemory
+from npurt.driver.support import Scratch
 from npurt.errors import UnsupportedError
 from npurt_acl._session import Session
 
@@ -31,6 +32,14 @@ def allocate(acl: Session, device: int, nbytes: int, *, pinned: bool) -> int:
 def free(acl: Session, device: int, address: int, *, pinned: bool) -> None:
     with acl.on(device):
         acl.call("aclrtFreeHost" if pinned else "aclrtFree", acl.pointer(address))
+
+
+def create_scratch(acl: Session, device: int) -> Scratch:
+    """Return temporary memory for one stream. A buffer is pinned if its purpose begins with "host"."""
+    return Scratch(
+        lambda purpose, nbytes: allocate(acl, device, nbytes, pinned=purpose.startswith("host")),
+        lambda purpose, address: free(acl, device, address, pinned=purpose.startswith("host")),
+    )
 
 
 class AclVirtualMemory(VirtualMemory):

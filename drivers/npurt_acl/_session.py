@@ -50,6 +50,7 @@ class Session(Libraries):
         self._is_exiting = False
         self._contexts: dict[int, Any] = {}
         self._refused: set[str] = set()
+        self._peer_access: dict[tuple[int, int], bool] = {}
         self._is_owner = not self.call("aclInit", self.ffi.NULL, tolerate=(self.c.ACL_ERROR_REPEAT_INITIALIZE,))
         atexit.register(self._at_exit)
 
@@ -108,6 +109,22 @@ class Session(Libraries):
                 except DriverError:
                     self.call("aclrtResetDevice", device)
                     raise
+
+    def connect(self, device: int, peer: int) -> bool:
+        """Let a device reach another's memory, and return whether it can. Access lasts until the device is reset."""
+        with self._lock:
+            if (device, peer) not in self._peer_access:
+                self._peer_access[device, peer] = self._enable_peer_access(device, peer)
+            return self._peer_access[device, peer]
+
+    def _enable_peer_access(self, device: int, peer: int) -> bool:
+        if not self.has_all(("aclrtDeviceCanAccessPeer", "aclrtDeviceEnablePeerAccess")):
+            return False
+        with self.on(device), contextlib.suppress(DriverError, UnsupportedError):  # as in a virtual machine
+            if self.get("aclrtDeviceCanAccessPeer", "int32_t", device, peer):
+                self.call("aclrtDeviceEnablePeerAccess", peer, 0)
+                return True
+        return False
 
     def leave(self) -> None:
         """Undo one `open_session`."""

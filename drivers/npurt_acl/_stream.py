@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from npurt.driver import FailureHandler, Label
-from npurt.driver.support import Backlog, Scratch, poll
+from npurt.driver import FailureHandler, Label, PeerCopy
+from npurt.driver.support import Backlog, poll
 from npurt.errors import AbortedError, ClosedError, CommError, DriverError
-from npurt_acl import _memory
+from npurt_acl import _memory, _peers, _strided
 from npurt_acl._callbacks import CALLBACK_TASKS, CallbackThread
 from npurt_acl._device import GRACE_SECONDS, AclDevice
 from npurt_acl._event import AclEvent
@@ -44,10 +44,9 @@ class AclStream(QueueingStream):
         self._awaited: deque[AclEvent] = deque()
         """The events that this stream may still be waiting for. Holding them keeps them from being recorded again."""
         self._backlog = Backlog()
-        self._scratch = Scratch(
-            lambda purpose, nbytes: _memory.allocate(acl, device.index, nbytes, pinned=purpose == "host"),
-            lambda purpose, address: _memory.free(acl, device.index, address, pinned=purpose == "host"),
-        )
+        self._scratch = _memory.create_scratch(acl, device.index)
+        self._helpers: dict[int, AclStream] = {}
+        """By device: the stream that does that device's half of this stream's copies through the host."""
         self._users: set[object] = set()
         self._is_closed = False
         with device.current():
@@ -85,8 +84,8 @@ class AclStream(QueueingStream):
         with self.device.current():
             self._queue_callback(function, label)
 
-    def _queue_callback(self, function: Callable[[], object], label: Label) -> None:
-        self.make_room(CALLBACK_TASKS)
+    def _queue_callback(self, function: Callable[[], object], label: Label, max_depth: int = _MAX_DEPTH) -> None:
+        self.make_room(CALLBACK_TASKS, max_depth)
         self.device.watchdogs.poll(partial(self._try_callback, function, label), None)
 
     def _try_callback(self, function: Callable[[], object], label: Label) -> bool:
@@ -140,9 +139,48 @@ class AclStream(QueueingStream):
                 self._awaited.append(event)
                 self.acl.call("aclrtStreamWaitEvent", self.handle, event.handle)
 
-    def make_room(self, tasks: int) -> None:
+    def wait_peer(self, event: AclEvent, label: Label) -> None:
+        self._wait_on_host(event, label, _MAX_DEPTH)
+
+    def _wait_on_host(self, event: AclEvent, label: Label, max_depth: int) -> None:
+        """Hold the stream with a host function that polls, since an event belongs to one device."""
+        source, aborts = event.stream, self.aborts
+
+        def has_ended() -> bool:
+            if self.aborts != aborts or self._is_closed:
+                return True
+            if source.fatal_error is not None:
+                raise AbortedError(f"it waits for a stream that can no longer be used: {source.fatal_error}")
+            with self.acl.on(source.device.index):
+                return event.is_complete()
+
+        source.check_usable()
+        self.device.follow(source.device)
+        if not has_ended():
+            with self.device.current():
+                self._queue_callback(partial(poll, has_ended, None), label, max_depth)
+
+    def copy_peer(self, work: PeerCopy, label: Label) -> None:
+        is_target = work.target_device == self.device.index
+        other = self.device.sibling(work.source_device if is_target else work.target_device)
+        other.check_not_lost()
+        if _peers.is_direct(self.acl, work):
+            with self.device.current():
+                _strided.queue_runs(self._launch_context(label), work.copy, label)
+            return
+        if other.index not in self._helpers:
+            name = f"{self._name}'s copies with device {self.device.index}"
+            self._helpers[other.index] = AclStream(other, name, self._on_failure)
+        helper = self._helpers[other.index]
+        target, source = (self, helper) if is_target else (helper, self)
+        try:
+            _peers.queue_staged(target, source, work, partial(self.scratch, "host between devices"), label)
+        finally:  # the memory is kept only for as long as this stream's work
+            self._wait_on_host(helper.record(False), label, _MAX_DEPTH_FOR_EVENTS)
+
+    def make_room(self, tasks: int, max_depth: int = _MAX_DEPTH) -> None:
         """Wait until ACL can take that many more tasks without blocking, and check that the stream is usable."""
-        self._reserve(tasks, _MAX_DEPTH)
+        self._reserve(tasks, max_depth)
         self.check_usable()
 
     def _reserve(self, tasks: int, max_depth: int) -> None:
@@ -164,7 +202,7 @@ class AclStream(QueueingStream):
         self.device.watchdogs.poll(has_room, None)
 
     def scratch(self, purpose: str, nbytes: int) -> int:
-        """Return the address of temporary memory for one operation. It is pinned if the purpose is "host"."""
+        """Return the address of temporary memory for one operation. It is pinned if the purpose begins with "host"."""
         return self._scratch.get(purpose, nbytes, self._release_soon)
 
     def _release_soon(self, release: Callable[[], None]) -> None:
@@ -245,6 +283,9 @@ class AclStream(QueueingStream):
     def discard_work(self) -> None:
         """Have ACL drop the running and queued tasks, or raise its refusal."""
         self._awaited.clear()
+        for helper in list(self._helpers.values()):  # first, or the abort would end their waits for this stream
+            with self.acl.on(helper.device.index):
+                helper.discard_work()
         with contextlib.suppress(ClosedError), self.in_use():
             self.acl.call("aclrtStreamAbort", self.handle)
             if self._callbacks is not None:
@@ -255,6 +296,8 @@ class AclStream(QueueingStream):
         """Destroy the stream, or leave it behind if a task, a host function or an HCCL call may still use it."""
         callbacks, is_destroyed = self._callbacks, False
         try:
+            while self._helpers:
+                self._helpers.popitem()[1].close()
             with self.acl.on(self.device.index):
                 is_idle = self._end_work()
                 self._is_closed = True

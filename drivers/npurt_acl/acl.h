@@ -48,6 +48,8 @@ int32_t aclrtGetDeviceCount(uint32_t *count);
 const char *aclrtGetSocName(void);
 int32_t aclrtSetDevice(int32_t device);
 int32_t aclrtResetDevice(int32_t device);
+int32_t aclrtDeviceCanAccessPeer(int32_t *can, int32_t device, int32_t peer);
+int32_t aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags);
 int32_t aclrtGetCurrentContext(aclrtContext *context);
 int32_t aclrtSetCurrentContext(aclrtContext context);
 

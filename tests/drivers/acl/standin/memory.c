@@ -5,6 +5,7 @@
 #define CAPACITY ((size_t)1 << 30)
 #define GRANULE ((size_t)2 << 20)
 static size_t used[DEVICES];
+static uint32_t peers[DEVICES]; /* for each: a bit for each device that it has enabled access to */
 
 typedef struct { int handle_type, allocation_type, attribute; uint32_t id; int location_type; uint64_t zero; } Properties;
 
@@ -13,13 +14,33 @@ static char *pages(size_t nbytes, uintptr_t tag) {
     return (char *)((uintptr_t)memory | tag);
 }
 
-bool is_device_range(const void *address, size_t nbytes) {
+static bool is_on_devices(const void *address, size_t nbytes, uint32_t devices) {
     for (const char *start = address, *end = start + (nbytes ?: 1); start < end;) {
         Handle *handle = find(DEVICE_MEMORY, start) ?: find(MAPPING, start);
-        if (!handle || handle->device != current_device) return false;
+        if (!handle || !(devices >> handle->device & 1)) return false;
         start = (char *)handle->address + handle->nbytes;
     }
     return true;
+}
+
+bool is_device_range(const void *address, size_t nbytes) { return is_on_devices(address, nbytes, 1u << current_device); }
+
+/* Only plain copies between devices reach a peer's memory. */
+static bool is_reachable(const void *address, size_t nbytes) {
+    return is_on_devices(address, nbytes, 1u << current_device | peers[current_device]);
+}
+
+int aclrtDeviceCanAccessPeer(int32_t *can, int device, int peer) {
+    ENTER(true, status);
+    REQUIRE(device != peer && device >= 0 && device < DEVICES && peer >= 0 && peer < DEVICES, 107001);
+    return *can = !getenv("STANDIN_NO_PEERS"), 0;
+}
+
+int aclrtDeviceEnablePeerAccess(int peer, uint32_t flags) {
+    ENTER(true, status);
+    REQUIRE(!getenv("STANDIN_NO_PEERS"), 207000);
+    REQUIRE(peer != current_device && peer >= 0 && peer < DEVICES && !flags, BAD_ARGUMENT);
+    return peers[current_device] |= 1u << peer, 0;
 }
 
 static bool is_pinned(const void *address, size_t nbytes) {
@@ -61,6 +82,9 @@ int aclrtFreeHost(void *address) { ENTER(true, status); return release(PINNED, a
 static int check_copy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
     REQUIRE(nbytes && nbytes <= capacity, BAD_ARGUMENT);
     REQUIRE(kind >= 1 && kind <= 3, 207000);
+    if (kind == 3 && is_reachable(target, nbytes) && is_reachable(source, nbytes) &&
+        (is_device_range(target, nbytes) || is_device_range(source, nbytes)))
+        return 0;
     REQUIRE(kind == 2 ? !((uintptr_t)target & TAG) : is_device_range(target, nbytes), BAD_ARGUMENT);
     REQUIRE(kind == 1 ? !((uintptr_t)source & TAG) : is_device_range(source, nbytes), BAD_ARGUMENT);
     return 0;
@@ -73,7 +97,7 @@ int aclrtMemcpy(void *target, size_t capacity, void *source, size_t nbytes, int 
 }
 
 static bool is_known(const void *address, size_t nbytes) {
-    return is_device_range(address, nbytes) || is_pinned(address, nbytes);
+    return is_reachable(address, nbytes) || is_pinned(address, nbytes);
 }
 
 static void copy(Stream *stream, Task *task) {

@@ -8,6 +8,7 @@
  *   STANDIN_REPORT          a file that gets the number of live handles and of misuses at exit
  *   STANDIN_SECOND          how long a second of HCCL's own timeouts lasts
  *   STANDIN_NO_ABORT        refuse to abort a stream, as chips before A2 do
+ *   STANDIN_NO_PEERS        let no device reach another's memory
  *   STANDIN_LINK_DOWN       report a link error
  *   STANDIN_ALLTOALL_SYNCS  synchronize the stream in every all-to-all, as A2 does outside one mesh
  *   STANDIN_DESTROY_HANGS   never return from HcclCommDestroy on rank 0
