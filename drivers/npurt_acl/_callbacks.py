@@ -36,8 +36,8 @@ class CallbackThread:
         self._stream = stream
         self._on_failure = on_failure
         self._keys = itertools.count(1)
-        self._pending: dict[int, tuple[Callable[[], object], Label]] = {}
-        """The functions that have not run yet, by the key that ACL passes back as the callback's argument."""
+        self._pending: dict[int, tuple[Callable[[], object], Label, bool]] = {}
+        """The functions that are yet to run, and whether they repeat, by the key that ACL passes to the callback."""
         self._entry = device.acl.ffi.callback("void(void *)", self._run)
         self._is_subscribed = threading.Event()
         self._is_stopped = threading.Event()
@@ -53,10 +53,10 @@ class CallbackThread:
             if self._is_stopped.is_set():
                 self._thread.join()
 
-    def launch(self, function: Callable[[], object], label: Label) -> None:
-        """Queue `function`. The stream's later work waits until it has returned."""
+    def launch(self, function: Callable[[], object], label: Label, *, repeats: bool = False) -> None:
+        """Queue `function`. The stream's later work waits until it has returned. A captured one `repeats`."""
         acl, key = self._device.acl, next(self._keys)
-        self._pending[key] = (function, label)
+        self._pending[key] = (function, label, repeats)
         try:
             acl.call("aclrtLaunchCallback", self._entry, acl.pointer(key), acl.c.ACL_CALLBACK_BLOCK, self._stream)
         except NpurtError:
@@ -110,9 +110,12 @@ class CallbackThread:
 
     def _run(self, argument: Any) -> None:
         """The callback that ACL calls. An exception cannot cross C, so it goes to the failure handler."""
-        task = self._pending.pop(self._device.acl.address(argument), None)
-        if task is not None:
+        key = self._device.acl.address(argument)
+        if (task := self._pending.get(key)) is not None:
+            function, label, repeats = task
+            if not repeats:
+                self._pending.pop(key, None)
             try:
-                task[0]()
+                function()
             except BaseException as error:
-                self._on_failure(task[1], error)
+                self._on_failure(label, error)

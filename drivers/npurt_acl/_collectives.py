@@ -11,7 +11,7 @@ from typing import Any
 
 from npurt.driver import Collective, CopyKind, Label, Membership, Transfer
 from npurt.errors import UnsupportedError
-from npurt_acl._stream import AclStream
+from npurt_acl._queueing import QueueingStream
 
 Call = tuple[str, tuple[Any, ...]]
 """The name of an HCCL function and its arguments, without the last two: the communicator and the stream."""
@@ -34,7 +34,7 @@ def _checked(count: int) -> int:
     return count
 
 
-def plan_collective(stream: AclStream, work: Collective, member: Membership, label: Label) -> Call | None:
+def plan_collective(stream: QueueingStream, work: Collective, member: Membership, label: Label) -> Call | None:
     """Queue any copy that a collective needs first, and return its call, or `None` if it has no data."""
     acl, kind = stream.acl, work.kind
     if kind == "barrier":
@@ -67,7 +67,7 @@ def plan_collective(stream: AclStream, work: Collective, member: Membership, lab
     return _FUNCTIONS[kind], (*buffers, _checked(work.size), dtype, op, *root)
 
 
-def _side(stream: AclStream, address: int, counts: Sequence[int], itemsize: int, spare: int) -> tuple[Any, ...]:
+def _side(stream: QueueingStream, address: int, counts: Sequence[int], itemsize: int, spare: int) -> tuple[Any, ...]:
     """Return the arguments for one buffer of an all-to-all: its address, counts, displacements and type.
 
     Even an empty buffer needs an address that differs from the other's. It gets scratch memory, at offset `spare`.
@@ -78,7 +78,7 @@ def _side(stream: AclStream, address: int, counts: Sequence[int], itemsize: int,
     return acl.pointer(address or stream.scratch("input", 1024) + spare), *arrays, acl.c.HCCL_DATA_TYPE_INT8
 
 
-def plan_transfers(stream: AclStream, transfers: Sequence[Transfer]) -> Call | None:
+def plan_transfers(stream: QueueingStream, transfers: Sequence[Transfer]) -> Call | None:
     """Return the call for a batch of sends and receives, or `None` if all are empty.
 
     Even a single transfer goes as a batch, because a batch's items are not documented to match `HcclSend`.

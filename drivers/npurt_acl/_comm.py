@@ -9,11 +9,14 @@ from functools import partial
 from npurt.driver import Collective, DriverComm, JoinLabel, Label, Membership, Transfer
 from npurt.driver.support import CallThread, OperationLedger, PendingCall, QueuedOperation
 from npurt.errors import AbortedError, CommError, CommTimeoutError, DriverError, NpurtError, PeerError
+from npurt_acl._capture import CaptureRefusedError, CaptureStream
 from npurt_acl._collectives import Call, plan_collective, plan_transfers
 from npurt_acl._comm_config import build_config
 from npurt_acl._device import GRACE_SECONDS, AclDevice
 from npurt_acl._event import AclEvent
 from npurt_acl._stream import AclStream
+
+_AnyStream = AclStream | CaptureStream
 
 _OPERATION_TASKS = 4
 """What an operation counts for in its stream's backlog: two events, and a guess at HCCL's own tasks."""
@@ -44,8 +47,8 @@ class AclComm(DriverComm):
     """One rank of an HCCL communicator. The constructor blocks until every rank has joined.
 
     Any HCCL call may block until the peers make theirs, and cannot be cancelled. So the device's HCCL thread makes
-    them, and the caller waits for it. There is no watchdog thread: host waits on the device call `_watch`, which
-    enforces the timeout by aborting the streams of unfinished operations.
+    them, and the caller waits for it. There is no watchdog thread: host waits on the device call
+    `_enforce_timeout`, which aborts the streams of unfinished operations.
     """
 
     def __init__(self, device: AclDevice, root_info: bytes, member: Membership, label: Label) -> None:
@@ -77,27 +80,37 @@ class AclComm(DriverComm):
             acl.is_in_use |= not call.cancel() and call.error is None  # it may yet make a communicator
             raise
         self._handle = handle[0]
-        device.watchdogs.add(self._watch)
+        device.watchdogs.add(self._enforce_timeout)
 
-    def collective(self, stream: AclStream, work: Collective, label: Label) -> None:
+    def collective(self, stream: _AnyStream, work: Collective, label: Label) -> None:
         self._queue(stream, plan_collective(stream, work, self._member, label), label)
 
-    def transfer(self, stream: AclStream, transfers: Sequence[Transfer], label: Label) -> None:
+    def transfer(self, stream: _AnyStream, transfers: Sequence[Transfer], label: Label) -> None:
         self._queue(stream, plan_transfers(stream, transfers), label)
 
-    def _queue(self, stream: AclStream, plan: Call | None, label: Label) -> None:
-        if plan is not None and self.error is None:
-            stream.make_room(_OPERATION_TASKS)
+    def check_usable(self) -> None:
+        """Raise what ended the communicator, if anything has."""
         if self.error is not None:
             self._device.check_not_lost()
             raise self.error
-        if plan is not None:
+
+    def _queue(self, stream: _AnyStream, plan: Call | None, label: Label) -> None:
+        self.check_usable()
+        if plan is None:
+            return
+        if isinstance(stream, CaptureStream):
+            call = PendingCall(partial(self._capture, stream, plan))
+        else:
+            stream.make_room(_OPERATION_TASKS)
+            self.check_usable()
             call = PendingCall(partial(self._launch, stream, plan, label))
-            try:
-                self._run(call, label)
-            except BaseException as error:
-                self._settle(call, stream, label, error)
-                raise
+        try:
+            self._run(call, label)
+        except CaptureRefusedError:
+            raise
+        except BaseException as error:
+            self._settle(call, stream, label, error)
+            raise
 
     def _launch(self, stream: AclStream, plan: Call, label: Label) -> None:
         """On the HCCL thread: make an operation's call between two events."""
@@ -107,25 +120,46 @@ class AclComm(DriverComm):
             if self.error is not None:
                 return
             with stream.in_use():
-                self._ledger.forget_finished()
                 start = AclEvent(stream, False).record()
                 self._acl.call(name, *arguments, self._handle, stream.handle)
-                stream.unconfirmed.add(label, self._fail)
                 # The ledger keeps the arguments, because HCCL may read the count arrays until the task runs.
-                self._ledger.add(QueuedOperation(stream, label, start, AclEvent(stream, False).record(), arguments))
+                self.watch(QueuedOperation(stream, label, start, AclEvent(stream, False).record(), arguments))
         except DriverError as error:
             self._device.raise_if_lost(error)
             raise
         finally:
             self._is_launching = False
 
+    def _capture(self, stream: CaptureStream, plan: Call) -> None:
+        """On the HCCL thread: make an operation's call in a capture. It blocks until the peers capture theirs."""
+        name, arguments = plan
+        was_valid = False
+        try:
+            self._is_launching = True
+            if self.error is None:
+                was_valid = not stream.is_invalidated()
+                stream.add_communication(self, arguments)
+                self._acl.call(name, *arguments, self._handle, stream.handle)
+        except NpurtError as error:
+            if was_valid and stream.is_invalidated():  # as by an all-to-all that synchronizes its stream
+                raise CaptureRefusedError from error
+            raise
+        finally:
+            self._is_launching = False
+
+    def watch(self, operation: QueuedOperation[AclStream]) -> None:
+        """Put an operation or a replay that has just been queued under the timeout. The device must be current."""
+        operation.stream.unconfirmed.add(operation.label, self._fail)
+        try:
+            self._ledger.forget_finished()
+        finally:
+            self._ledger.add(operation)
+
     def _run(self, call: PendingCall, label: Label) -> None:
         """Have the HCCL thread make a call, and wait until it returns, times out, or the communicator fails."""
         self._device.hccl.submit(call)
         self._device.wait_for_hccl(call, self._member.timeout, lambda: self.error is not None)
-        if self.error is not None:
-            self._device.check_not_lost()
-            raise self.error
+        self.check_usable()
         if not call.is_done:
             raise self._timed_out(label)
         if call.error is not None:
@@ -143,7 +177,7 @@ class AclComm(DriverComm):
             return PeerError(f"{label} on {self._name} cannot reach a peer: {error}")
         return error
 
-    def _settle(self, call: PendingCall, stream: AclStream, label: Label, error: BaseException) -> None:
+    def _settle(self, call: PendingCall, stream: _AnyStream, label: Label, error: BaseException) -> None:
         """Deal with an operation's call after `error` has ended the wait for it.
 
         The communicator survives Ctrl-C if the call had not begun, or succeeds promptly. A call that stays blocked
@@ -170,7 +204,7 @@ class AclComm(DriverComm):
             "peer is late or dead; run the program with NPURT_DRIVER=cpu to find a mismatch or a deadlock"
         )
 
-    def _watch(self) -> None:
+    def _enforce_timeout(self) -> None:
         """Fail the running operation if it is overdue, or if HCCL reports an error."""
         if self.error is not None:
             self._fail(self.error)  # in case Ctrl-C cut that short
@@ -221,7 +255,7 @@ class AclComm(DriverComm):
 
     def close(self) -> None:
         device, call = self._device, PendingCall(self._destroy)
-        device.watchdogs.remove(self._watch)
+        device.watchdogs.remove(self._enforce_timeout)
         if not self._is_launching:
             device.hccl.submit(call)
         else:  # from another thread, destroying the communicator can end a call that is connecting

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 from npurt.config import Settings
 from npurt.driver import (
@@ -14,6 +16,7 @@ from npurt.driver import (
     DeviceInfo,
     Driver,
     FailureHandler,
+    GraphWork,
     Label,
     Membership,
 )
@@ -23,6 +26,7 @@ from npurt_acl._comm import AclComm, create_root_info
 from npurt_acl._comm_config import extend_time_limits
 from npurt_acl._copy import kind_code
 from npurt_acl._device import AclDevice
+from npurt_acl._graph import AclGraph, create_graph
 from npurt_acl._session import open_session
 from npurt_acl._stream import AclStream
 
@@ -119,6 +123,11 @@ class AclDriver(Driver):
 
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> AclStream:
         return AclStream(self._device(device), name, on_failure)
+
+    def create_graph(
+        self, device: int, work: GraphWork, branches: int, create_stream: Callable[[], Any], label: Label
+    ) -> AclGraph | None:
+        return create_graph(self._device(device), work, branches, label)
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
         extend_time_limits(self.settings.timeout)

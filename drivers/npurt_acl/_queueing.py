@@ -9,16 +9,22 @@ from npurt.driver import CopyKind, DriverStream, Elementwise, Label, Matmul, Str
 from npurt_acl import _copy, _operators, _strided
 from npurt_acl._device import AclDevice
 from npurt_acl._launch import LaunchContext
+from npurt_acl._session import Session
 
 
 class QueueingStream(DriverStream):
     """A stream that turns operations into ACL calls. A subclass decides where those go, and who owns what they use."""
 
+    acl: Session
     device: AclDevice
 
     @abstractmethod
     def _launch_context(self, label: Label) -> LaunchContext:
         """Return what one operation may use of the stream."""
+
+    @abstractmethod
+    def scratch(self, purpose: str, nbytes: int) -> int:
+        """Return the address of temporary memory for one operation. It is pinned if the purpose begins with "host"."""
 
     def copy(self, target: int, source: int, nbytes: int, kind: CopyKind, label: Label) -> None:
         with self.device.current():

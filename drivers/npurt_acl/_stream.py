@@ -202,7 +202,6 @@ class AclStream(QueueingStream):
         self.device.watchdogs.poll(has_room, None)
 
     def scratch(self, purpose: str, nbytes: int) -> int:
-        """Return the address of temporary memory for one operation. It is pinned if the purpose begins with "host"."""
         return self._scratch.get(purpose, nbytes, self._release_soon)
 
     def _release_soon(self, release: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _BATCH_RUNS = 256
 """The most runs in one batch. Each may take a task, and the stream must have room for all of them."""
 _MAX_PITCHED_WIDTH, _MAX_PITCHED_HEIGHT = 5_000_000, 5_242_880
 _MAX_TENSOR_AXES = 8
-_UNITS = {1: np.dtype("uint8"), 2: np.dtype("int16"), 4: np.dtype("int32")}
+_UNITS: dict[int, np.dtype[Any]] = {1: np.dtype("uint8"), 2: np.dtype("int16"), 4: np.dtype("int32")}
 """By size: the types as which the operator moves bytes."""
 
 
@@ -84,13 +85,13 @@ def _longest_pitched_axis(work: StridedCopy) -> int | None:
     return max(axes, key=work.shape.__getitem__, default=None)
 
 
-def _try_pitched(context: LaunchContext, block: StridedCopy) -> bool:
+def _try_pitched(context: LaunchContext, work: StridedCopy) -> bool:
     acl = context.acl
-    target = acl.pointer(block.targets[0]), block.target_strides[0]
-    source = acl.pointer(block.sources[0]), block.source_strides[0]
+    target = acl.pointer(work.targets[0]), work.target_strides[0]
+    source = acl.pointer(work.sources[0]), work.source_strides[0]
     context.begin_tasks(1)
     return acl.attempt(
-        _PITCHED, *target, *source, block.width, block.shape[0], kind_code(acl, block.kind), context.stream_handle
+        _PITCHED, *target, *source, work.width, work.shape[0], kind_code(acl, work.kind), context.stream_handle
     )
 
 

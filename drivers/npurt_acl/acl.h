@@ -4,6 +4,7 @@ typedef void *aclrtContext;
 typedef void *aclrtStream;
 typedef void *aclrtEvent;
 typedef void *aclrtDrvMemHandle;
+typedef void *aclmdlRI;
 
 typedef struct {
     uint32_t id;
@@ -36,6 +37,8 @@ typedef struct {
 #define ACL_MEM_LOCATION_TYPE_DEVICE 1
 #define ACL_MEM_LOCATION_TYPE_HOST 0
 #define ACL_MEM_MALLOC_HUGE_FIRST 0
+#define ACL_MODEL_RI_CAPTURE_MODE_RELAXED 2
+#define ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED 2
 #define ACL_RT_MEM_ALLOC_GRANULARITY_MINIMUM 0
 #define ACL_STREAM_STATUS_COMPLETE 0
 
@@ -72,6 +75,12 @@ int32_t aclrtSubscribeReport(uint64_t thread, aclrtStream stream);
 int32_t aclrtUnSubscribeReport(uint64_t thread, aclrtStream stream);
 int32_t aclrtLaunchCallback(void (*function)(void *), void *argument, int32_t block, aclrtStream stream);
 int32_t aclrtProcessReport(int32_t ms);
+
+int32_t aclmdlRICaptureBegin(aclrtStream stream, int32_t mode);
+int32_t aclmdlRICaptureGetInfo(aclrtStream stream, int32_t *status, aclmdlRI *graph);
+int32_t aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI *graph);
+int32_t aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream);
+int32_t aclmdlRIDestroy(aclmdlRI graph);
 
 int32_t aclrtGetMemInfo(int32_t attribute, size_t *free, size_t *total);
 int32_t aclrtMalloc(void **address, size_t nbytes, int32_t policy);

@@ -1,5 +1,5 @@
 /* Collectives and transfers, with the limits of Atlas A2. The first use of an algorithm, and the first
- * transfer between two ranks, block the caller until the peers make the call too. */
+ * transfer between two ranks, block the caller until the peers make the call too. So does every captured collective. */
 #include "hccl.h"
 
 const int mismatch_status = 507018, overdue_status = 107020;
@@ -31,6 +31,9 @@ static int submit(Operation operation, Comm *comm, Stream *stream) {
     }
     world->links[link = link_of_algorithm(operation)] |= 1u << comm->rank, wake_all();
     if ((status = await_link(comm, link, (1u << world->size) - 1))) return status;
+    if (stream->capture && name == ALL_TO_ALL && getenv("STANDIN_ALLTOALL_SYNCS"))
+        return explain(invalidate(stream->capture, E_RUNTIME), "a capturing stream cannot be synchronized");
+    if (stream->capture && (status = await_capture(comm, operation.capture = ++world->captured[comm->rank]))) return status;
     while (name == ALL_TO_ALL && getenv("STANDIN_ALLTOALL_SYNCS") && stream->head) {
         if (stream->is_aborting) return explain(E_RUNTIME, "the stream was aborted");
         block_until(-1);

@@ -80,11 +80,26 @@ int begin_operation(Comm *comm, Stream *stream) {
 
 void end_operation(Comm **comm) { is_in_call[(*comm)->device] = false, (*comm)->calls--, wake_all(); }
 
+static int check_connecting(Comm *comm, double deadline) {
+    if (comm->is_stopping) return explain(E_INTERNAL, "the communicator is being destroyed");
+    return is_past(deadline) ? explain(E_TIMEOUT, "a peer did not connect") : 0;
+}
+
+/* Blocks until every rank has captured that many collectives. */
+int await_capture(Comm *comm, uint32_t count) {
+    int status;
+    double deadline = connect_deadline();
+    wake_all();
+    for (uint32_t rank = 0; rank < comm->world->size; rank++)
+        for (; comm->world->captured[rank] < count; block_until(deadline))
+            if ((status = check_connecting(comm, deadline))) return status;
+    return 0;
+}
+
 /* Blocks until all of `ranks`, a bit for each, have come to a link. */
 int await_link(Comm *comm, int link, uint32_t ranks) {
-    for (double deadline = connect_deadline(); comm->world->links[link] != ranks; block_until(deadline)) {
-        if (comm->is_stopping) return explain(E_INTERNAL, "the communicator is being destroyed");
-        if (is_past(deadline)) return explain(E_TIMEOUT, "a peer did not connect");
-    }
+    int status;
+    for (double deadline = connect_deadline(); comm->world->links[link] != ranks; block_until(deadline))
+        if ((status = check_connecting(comm, deadline))) return status;
     return 0;
 }

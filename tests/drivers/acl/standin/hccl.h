@@ -8,6 +8,7 @@ enum { E_PARA = 1, E_PTR = 2, E_INTERNAL = 4, E_NOT_SUPPORT = 5, E_TIMEOUT = 9, 
 int begin_operation(Comm *comm, Stream *stream);
 void end_operation(Comm **comm);
 int await_link(Comm *comm, int link, uint32_t ranks);
+int await_capture(Comm *comm, uint32_t count);
 
 /* Begins a call that queues an operation. The communicator and its device are in use until it returns. */
 #define ENTER_OPERATION(comm, stream)                            \

@@ -31,6 +31,7 @@ static void multiply(Stream *stream, Task *task) {
             sum += element(plan->a, out, batch, index / columns % rows, k) * element(plan->b, out, batch, k, index % columns);
         store(out->dtype, REAL(out->address), offset_of(out, index), sum);
     }
+    if (!task->is_captured) free(plan);
 }
 
 int aclnnMatmulGetWorkspaceSize(Tensor *a, Tensor *b, Tensor *out, int8_t math_type, uint64_t *nbytes, Plan **result) {

@@ -93,7 +93,7 @@ static int check_copy(void *target, size_t capacity, void *source, size_t nbytes
 int aclrtMemcpy(void *target, size_t capacity, void *source, size_t nbytes, int kind) {
     ENTER(true, status);
     REQUIRE_HEALTHY(current_device);
-    return check_copy(target, capacity, source, nbytes, kind) ?: (memcpy(REAL(target), REAL(source), nbytes), 0);
+    return check_blocking_copy() ?: check_copy(target, capacity, source, nbytes, kind) ?: (memcpy(REAL(target), REAL(source), nbytes), 0);
 }
 
 static bool is_known(const void *address, size_t nbytes) {
@@ -148,6 +148,7 @@ int aclrtMemcpyBatchAsync(void **targets, size_t *capacities, void **sources, si
                           BatchAttribute *where, size_t *starts, size_t attributes, size_t *failed, Stream *stream) {
     ENTER(true, status);
     REQUIRE_STREAM(stream);
+    REQUIRE_NOT_CAPTURING(stream); /* nothing says that it can be captured */
     if (is_before_a2()) return explain(207000, "this chip has no batch copy");
     REQUIRE(count && attributes == 1 && !starts[0] && failed && !memcmp(where->zeros, (char[16]){0}, 16), BAD_ARGUMENT);
     REQUIRE(where->target.is_device + where->source.is_device == 1, BAD_ARGUMENT);

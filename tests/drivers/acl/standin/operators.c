@@ -54,7 +54,7 @@ static void compute(Stream *stream, Task *task) {
             store(out->dtype, REAL(out->address), offset_of(out, index),
                   op == '+' ? a + b : op == '-' ? a - b : op == '*' ? a * b : op == '/' ? a / b : op == 'c' ? a : b);
         }
-    free(plan);
+    if (!task->is_captured) free(plan);
 }
 
 #define OPERATOR(name, is_in_place, parameters, ...)                                          \

@@ -18,13 +18,35 @@
 
 enum { BAD_ARGUMENT = 107000, NO_CONTEXT = 107002, WRONG_CONTEXT = 107003, BAD_HANDLE = 107017, BROKEN = 507899 };
 
+#define BRANCHES 16
+typedef struct Graph Graph;
+
+/* One recording of an event. It is never freed: queued waits keep the one they saw. */
+typedef struct {
+    bool is_done;
+    double time;
+    Graph *graph;        /* if it was captured */
+    int clock[BRANCHES]; /* then: how many tasks of each branch come before it */
+} Record;
+
+void complete_record(Stream *stream, Task *task);
+void capture_record(Stream *stream, Record *record);
+int capture_wait(Stream *stream, Record *record);
+int invalidate(Graph *graph, int code);
+bool is_captured(Record *record);
+int check_blocking_copy(void);
 int check_stream(Stream *stream);
 bool is_device_range(const void *address, size_t nbytes);
+const char *aclrtGetSocName(void);
 bool is_before_a2(void);
 bool is_live_tensor(Tensor *tensor);
 int64_t offset_of(const Tensor *tensor, int64_t position);
 
 #define REQUIRE_HEALTHY(device) \
     if (device_error[device]) return explain(device_error[device], "the device has failed")
+#define REQUIRE_NOT_CAPTURING(stream) \
+    if ((stream)->capture) return misuse(invalidate((stream)->capture, 107027), "the stream is capturing")
+#define REQUIRE_NOT_CAPTURED(event) \
+    if (is_captured((event)->record)) return misuse(invalidate((event)->record->graph, 107028), "the event is in a graph")
 #define REQUIRE_STREAM(stream) \
     if ((status = check_stream(stream))) return status

@@ -14,7 +14,7 @@
 #define TAG ((uintptr_t)1 << 56)
 #define REAL(address) ((char *)((uintptr_t)(address) & ~TAG))
 
-enum Kind { STREAM, EVENT, DEVICE_MEMORY, PINNED, RESERVATION, PHYSICAL, MAPPING, TENSOR, SCALAR, PLAN, COMM };
+enum Kind { STREAM, EVENT, DEVICE_MEMORY, PINNED, RESERVATION, PHYSICAL, MAPPING, TENSOR, SCALAR, PLAN, COMM, GRAPH };
 enum { F32, F16, I8, I32, U8, I16 = 6, U16, U32, I64, U64, F64, BOOL, C64 = 16, C128, BF16 = 27 };
 
 typedef struct Handle {
@@ -34,6 +34,7 @@ typedef struct Stream {
     int error;
     pthread_t worker;
     struct Subscription *subscription; /* for the vendor's host functions */
+    struct Graph *capture;             /* the vendor's graph that gets its tasks, if it is capturing */
 } Stream;
 
 struct Task {
@@ -41,6 +42,7 @@ struct Task {
     void (*run)(Stream *, Task *); /* called with the lock held */
     void *a, *b;
     size_t nbytes;
+    bool is_captured;
 };
 
 typedef long double complex Number;
@@ -69,6 +71,7 @@ Handle *standin_handles(void);
 Stream *create_stream(void);
 void drain(Stream *stream, bool kills);
 void destroy_stream(Stream *stream, bool kills);
+void append(Stream *stream, Task task);
 int enqueue(Stream *stream, Task task); /* blocks while the stream is full */
 size_t item_size(int dtype);
 Number load(int dtype, const void *base, size_t index);
@@ -76,6 +79,7 @@ void store(int dtype, void *base, size_t index, Number value);
 
 /* What each vendor's part defines. */
 int enter(const char *name, bool needs_context);
+int capture_task(Stream *stream, Task task);
 int count_references(void); /* to the library and to devices; at exit they count as live handles */
 extern const int stream_capacity, aborted_status, mismatch_status, overdue_status;
 

@@ -40,7 +40,7 @@ void run_collective(Stream *stream, Task *task) {
     for (uint32_t peer = 0; peer < world->size; peer++) {
         Operation *other = world->operations[peer];
         char *send = REAL(other->send);
-        if (other->name != own->name || other->count != own->count || other->root != own->root ||
+        if (other->name != own->name || other->count != own->count || other->root != own->root || other->capture != own->capture ||
             (own->name == ALL_TO_ALL && other->send_counts[comm->rank] != own->recv_counts[peer]))
             reduces = false, stream->error = mismatch_status;
         else if (own->name == ALL_GATHER) memcpy(recv + peer * part, send, part);
@@ -61,7 +61,7 @@ void run_batch(Stream *stream, Task *task) {
     for (size_t index = 0; index < task->nbytes; index++) {
         PostedSend **link = &comm->world->sends[comm->rank][items[index].peer];
         while (*link) link = &(*link)->next;
-        if (!items[index].is_recv) (*link = &sends[index])->item = items[index];
+        if (!items[index].is_recv) (*link = &sends[index])->item = items[index], sends[index].is_captured = task->is_captured;
     }
     double deadline = deadline_after(comm->timeout);
     for (wake_all(); !is_over(stream, deadline); pause_until(deadline)) {
@@ -70,7 +70,8 @@ void run_batch(Stream *stream, Task *task) {
             Item *item = &items[index];
             PostedSend **link = &comm->world->sends[item->peer][comm->rank], *posted = *link;
             if (item->is_recv && !sends[index].is_taken && posted) {
-                if (posted->item.count != item->count || posted->item.type != item->type) stream->error = mismatch_status;
+                if (posted->item.count != item->count || posted->item.type != item->type || posted->is_captured != task->is_captured)
+                    stream->error = mismatch_status;
                 else memcpy(REAL(item->buffer), REAL(posted->item.buffer), item->count * item_size(DTYPES[item->type]));
                 *link = posted->next, posted->is_taken = sends[index].is_taken = true;
                 wake_all();

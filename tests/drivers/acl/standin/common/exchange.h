@@ -12,6 +12,7 @@ typedef struct {
     uint32_t size, joined, arrived, round;
     bool devices[DEVICES];
     uint32_t links[LINKS]; /* for each: a bit for each rank that has connected */
+    uint32_t captured[DEVICES]; /* how many collectives each rank has captured */
     Operation *operations[DEVICES];
     PostedSend *sends[DEVICES][DEVICES];
 } World;
@@ -25,10 +26,11 @@ struct Operation {
     int type, op;
     uint32_t root;
     const uint64_t *send_counts, *send_offsets, *recv_counts, *recv_offsets; /* read when the task runs */
+    uint32_t capture; /* its number among the rank's captured collectives, or 0; it meets only the same */
 };
 
 typedef struct { int is_recv; char *buffer; uint64_t count; int type; uint32_t peer; } Item;
-struct PostedSend { PostedSend *next; Item item; bool is_taken; };
+struct PostedSend { PostedSend *next; Item item; bool is_taken, is_captured; };
 
 extern const int DTYPES[]; /* by the vendor's number for a type */
 

@@ -24,14 +24,19 @@ static void *work(void *argument) {
     return NULL;
 }
 
+void append(Stream *stream, Task task) {
+    Task *copy = memcpy(malloc(sizeof task), &task, sizeof task);
+    *(stream->head ? &stream->tail->next : &stream->head) = copy;
+    stream->tail = copy, stream->depth++, copy->next = NULL;
+    wake_all();
+}
+
 int enqueue(Stream *stream, Task task) {
+    if (stream->capture) return capture_task(stream, task);
     while (stream->depth >= stream_capacity && !stream->is_aborting && !device_error[stream->device]) block_until(-1);
     if (device_error[stream->device]) return explain(device_error[stream->device], "the device has failed");
     if (stream->is_aborting) return explain(aborted_status, "the stream is being aborted");
-    Task *copy = memcpy(malloc(sizeof task), &task, sizeof task);
-    *(stream->head ? &stream->tail->next : &stream->head) = copy;
-    stream->tail = copy, stream->depth++;
-    return wake_all(), 0;
+    return append(stream, task), 0;
 }
 
 void drain(Stream *stream, bool kills) {

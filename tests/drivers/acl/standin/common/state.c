@@ -13,6 +13,7 @@ static long calls, fail_at;
 static char failed_call[64], call_log[1 << 16];
 static size_t logged;
 static bool is_logging;
+static struct { const char *name; long count; } counts[256];
 
 double now(void) {
     struct timespec time;
@@ -41,6 +42,9 @@ int explain(int code, const char *text) {
 }
 
 static void log_call(const char *name) {
+    int index = 0;
+    while (counts[index].name && counts[index].name != name) index++;
+    counts[index].name = name, counts[index].count++;
     if (is_logging && logged + strlen(name) + 2 < sizeof call_log) logged += sprintf(call_log + logged, "%s ", name);
 }
 
@@ -105,6 +109,12 @@ const char *standin_end_log(void) { return is_logging = false, call_log; }
 int standin_misuses(void) { return misuses; }
 const char *standin_failed_call(void) { return failed_call; }
 void standin_fail_in(long count) { fail_at = count ? calls + count : 0, failed_call[0] = 0; }
+
+int standin_count(const char *name) {
+    for (int index = 0; counts[index].name; index++)
+        if (!strcmp(counts[index].name, name)) return counts[index].count;
+    return 0;
+}
 
 int standin_live(void) {
     int count = 0;
