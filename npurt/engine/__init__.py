@@ -3,7 +3,7 @@
 from npurt.driver import warn_at
 from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
-from npurt.engine._call_site import annotation, call_site
+from npurt.engine._call_site import annotation, call_site, skip_folders
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, NativeCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
@@ -30,6 +30,7 @@ from npurt.engine._services import observer_factories
 from npurt.engine._span import Span
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
+from npurt.engine._wording import wording
 
 __all__ = [
     "Allocation",
@@ -78,10 +79,12 @@ __all__ = [
     "precedes",
     "print_lost_errors",
     "replace_runtime",
+    "skip_folders",
     "stream_wait",
     "summarize_error",
     "take_lost_errors",
     "wait_for_result",
     "wait_until",
     "warn_at",
+    "wording",
 ]

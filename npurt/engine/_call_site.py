@@ -20,20 +20,21 @@ _MAX_FRAMES = 12
 _MAX_CACHED_STACKS = 1 << 14
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _USERS_IN_PACKAGE = (os.path.join(_PACKAGE, "cli"), os.path.join(_PACKAGE, "testing", "conformance"))
+_libraries = [contextlib.__file__]
 _RUNNERS = ("/threading.py", "/runpy.py", "<frozen runpy>", "/_pytest/", "/IPython/core/", "/unittest/case.py")
 
 
 class _Origin(enum.Enum):
     USER = enum.auto()
     NPURT = enum.auto()
-    CONTEXTLIB = enum.auto()
-    """Its frames lie between a `with` statement and either npurt or the user's own code."""
+    LIBRARY = enum.auto()
+    """contextlib, or a front end's framework. Its frames lie between the user's and either npurt's or more of those."""
     RUNNER = enum.auto()
     """What starts the user's code. It and its callers would only make a stack longer."""
 
 
-_USER, _NPURT, _CONTEXTLIB, _RUNNER = _Origin
-_SKIPPED = (_NPURT, _CONTEXTLIB)
+_USER, _NPURT, _LIBRARY, _RUNNER = _Origin
+_SKIPPED = (_NPURT, _LIBRARY)
 
 
 class _Origins(dict[str, _Origin]):
@@ -41,10 +42,10 @@ class _Origins(dict[str, _Origin]):
 
     def __missing__(self, file: str) -> _Origin:
         origin = _USER
-        if file.startswith(_PACKAGE) and not file.startswith(_USERS_IN_PACKAGE):
+        if file.startswith(tuple(_libraries)):
+            origin = _LIBRARY
+        elif file.startswith(_PACKAGE) and not file.startswith(_USERS_IN_PACKAGE):
             origin = _NPURT
-        elif file == contextlib.__file__:
-            origin = _CONTEXTLIB
         elif any(runner in file for runner in _RUNNERS):
             origin = _RUNNER
         self[file] = origin
@@ -73,6 +74,13 @@ _roots: dict[tuple[int, int, str], _Node] = {}
 _new_nodes = itertools.count(1)
 
 
+def skip_folders(*folders: str) -> None:
+    """Leave the frames of the files in these folders out of all call stacks from now on."""
+    _libraries.extend(os.path.join(folder, "") for folder in folders)
+    _origins.clear()
+    _roots.clear()
+
+
 def call_site() -> Site:
     """Return the innermost frame outside npurt, as a `CallStack` with its callers.
 
@@ -95,7 +103,7 @@ def _add_caller(node: _Node, frame: FrameType) -> _Node:
     stack, origin = node.stack, _origins[frame.f_code.co_filename]
     if origin is _USER:
         stack = CallStack(stack, (*stack.callers, _site_of(frame)), stack.annotation)
-    depth = node.depth + 1 if origin in (_USER, _CONTEXTLIB) else _MAX_FRAMES
+    depth = {_USER: node.depth + 1, _LIBRARY: node.depth}.get(origin, _MAX_FRAMES)
     return node.children.setdefault((id(frame.f_code), frame.f_lasti), _new_node(stack, frame.f_code, depth))
 
 

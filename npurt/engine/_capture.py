@@ -20,6 +20,7 @@ from npurt.engine._graph_memory import GraphMemory
 from npurt.engine._observer import Observers
 from npurt.engine._operation import Operation
 from npurt.engine._stream_state import StreamState
+from npurt.engine._wording import wording
 from npurt.errors import CaptureError
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ class Capture:
         origin, *sides = self.streams.values()
         for side in sides:
             if side.last is not None and not origin.follows(side, side.end):
-                how = "work.wait(stream)" if side.is_hidden else "stream.wait(side_stream)"
+                how = "work.wait(stream)" if side.is_hidden else wording.wait_for_stream
                 raise CaptureError(
                     f"{capture} ended without {side} joining back: nothing orders its last captured operation, "
                     f"{side.last}, before the end.{format_callers(side.last.site)}\n"
@@ -246,9 +247,9 @@ class Capture:
         """Refuse this thread's work outside the capture on a result of the capture, which has not been computed."""
         for span in () if operation.stream.is_captured else (*operation.reads, *operation.writes):
             if span.allocation in self._stream_ordered:
-                array = f"the array allocated at {format_site(span.allocation.site)}"
+                array = f"the {wording.array} allocated at {format_site(span.allocation.site)}"
                 problem = f"runs now on {operation.stream}, but {array} gets its values only in a replay"
-                self.refuse(operation.name, problem, "to capture the call, pass the capturing stream as stream=")
+                self.refuse(operation.name, problem, f"to capture the call, {wording.capture_the_call}")
 
 
 def capture_of(operation: Operation) -> Capture | None:

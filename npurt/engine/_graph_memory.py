@@ -13,6 +13,7 @@ from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_site import call_site
 from npurt.engine._operation import Operation
 from npurt.engine._span import Span
+from npurt.engine._wording import wording
 from npurt.errors import CaptureError, ClosedError
 
 _is_live = operator.attrgetter("is_live")
@@ -74,12 +75,12 @@ class GraphMemory:
                 end = allocation.freed_at or self._dropped_at.get(allocation) or replay
                 how = "free() was called" if allocation.freed_at else "its last reference was dropped"
                 lines = [
-                    "a replay would use an array that no longer exists, whose memory may now be another's",
-                    f"array:    allocated at {format_site(allocation.site)}{format_callers(allocation.site, 14)}",
+                    f"a replay would use memory whose {wording.array} no longer exists, and which may now be another's",
+                    f"memory:   allocated at {format_site(allocation.site)}{format_callers(allocation.site, 14)}",
                     f"captured: {use}{format_callers(use.site, 14)}",
                     f"freed:    {how} at {format_site(end)}{format_callers(end, 14)}",
                     f"replay:   at {format_site(replay)}{format_callers(replay, 14)}",
-                    "fix:      keep the array for as long as the graph, and put new values into it with copy_from()",
+                    f"fix:      keep it for as long as the graph, and put new values into it with {wording.fill_an_array}",
                 ]
                 raise FreedArrayError("\n  ".join(lines))
 

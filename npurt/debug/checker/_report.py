@@ -6,7 +6,7 @@ import math
 
 from npurt.debug.checker._access import Access, AccessedRange, AllocationWrite
 from npurt.driver import Capability, CommLabel, Label, Site, format_callers, format_site
-from npurt.engine import Allocation, Footprint, GraphLabel, Span, StreamState
+from npurt.engine import Allocation, Footprint, GraphLabel, Span, StreamState, wording
 from npurt.errors import RaceError
 
 _INDENT = 11
@@ -17,7 +17,7 @@ def describe_range(allocation: Allocation, start: int, end: int, itemsize: int =
     low, high = start - allocation.address, end - allocation.address
     is_whole = itemsize > 1 and low % itemsize == high % itemsize == 0
     elements = f" (elements [{low // itemsize}:{high // itemsize}])" if is_whole else ""
-    kind = "pinned array" if allocation.device is None else "array"
+    kind = f"pinned {wording.array}" if allocation.device is None else wording.array
     return (
         f"bytes [{low}:{high}]{elements} of the {allocation.nbytes}-byte {kind} allocated at "
         f"{format_site(allocation.site)}{format_callers(allocation.site, _INDENT + 2)}"
@@ -51,11 +51,11 @@ def _describe_access(label: Label, is_write: bool, place: str, address: int | No
 
 def _fix(stream: StreamState | None, other: StreamState) -> str:
     if stream is None or (stream.device is not other.device and not _can_wait_for_peer(stream)):
-        how = "work.synchronize()" if other.is_hidden else "its synchronize(), or an event's"
+        how = "work.synchronize()" if other.is_hidden else wording.wait_on_host
         return f"wait on the host for {_place(other, stream)} first, with {how}"
     if stream.is_hidden:
         return f"pass {_place(other)} as stream=, or a stream that has waited for it"
-    how = "work.wait(stream)" if other.is_hidden else "stream.wait(other_stream) or stream.wait(event)"
+    how = "work.wait(stream)" if other.is_hidden else wording.wait_for_stream
     return f"make {_place(stream, other)} wait for {_place(other, stream)} first, with {how}"
 
 
@@ -92,10 +92,10 @@ def race(
     if reused is not None:
         (_, _, previous, was_write, _), site = reused
         lines.append(
-            f"         it reuses the array allocated at {format_site(site)}, and "
+            f"         it reuses the {wording.array} allocated at {format_site(site)}, and "
             f"{_describe_access(previous.label, was_write, _place(previous.stream))}"
         )
-    array = f", through a {span.describe()} array"
+    array = f", through a {span.describe()} {wording.array}"
     lines.append(f"now:     {_describe_access(label, is_write, _place(stream, other.stream), earlier.start, array)}")
     if wait is not None:
         lines.append(f"note:    the {wait[0]} {wait[1]}{format_callers(wait[0].site, _INDENT + 2)}")
@@ -113,7 +113,7 @@ def hidden_write(read: Access, memory: str, view: Site) -> RaceError:
         f"earlier: {_describe_access(read.label, False, _place(read.stream))}",
         f"then:    the host wrote it through a view, the latest of which was taken at {format_site(view)}"
         + format_callers(view, _INDENT + 2),
-        f"fix:     {_fix(None, read.stream)}; or use a new pinned array for each upload",
+        f"fix:     {_fix(None, read.stream)}; or use a new pinned {wording.array} for each upload",
     ]
     return RaceError("\n  ".join(lines))
 
