@@ -27,7 +27,7 @@ from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
 from npurt.engine._scheduling import enqueue, note_empty_wait, stream_wait
 from npurt.engine._services import observer_factories
-from npurt.engine._span import Span
+from npurt.engine._span import IndexedSpan, Span, Touched
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
 from npurt.engine._wording import wording
@@ -48,6 +48,7 @@ __all__ = [
     "GraphState",
     "HostAccess",
     "HostCall",
+    "IndexedSpan",
     "IntervalMap",
     "NativeCall",
     "Observer",
@@ -62,6 +63,7 @@ __all__ = [
     "Span",
     "StreamState",
     "Timestamp",
+    "Touched",
     "Waitable",
     "after_crash",
     "annotation",

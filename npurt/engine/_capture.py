@@ -189,7 +189,7 @@ class Capture:
             source.runtime.apply_guards(captured)
             for hook in self._observers.check:
                 hook(captured)
-            for span in (*operation.reads, *operation.writes, *operation.retains):
+            for span in (*operation.reads, *operation.writes, *operation.retains, *operation.indexed):
                 span.allocation.check_live()
                 span.allocation.uses[stream] = captured.label.position
             self._join(source, stream, waits, captured.label)
@@ -245,7 +245,7 @@ class Capture:
 
     def _check_outside_work(self, operation: Operation) -> None:
         """Refuse this thread's work outside the capture on a result of the capture, which has not been computed."""
-        for span in () if operation.stream.is_captured else (*operation.reads, *operation.writes):
+        for span in () if operation.stream.is_captured else (*operation.reads, *operation.writes, *operation.indexed):
             if span.allocation in self._stream_ordered:
                 array = f"the {wording.array} allocated at {format_site(span.allocation.site)}"
                 problem = f"runs now on {operation.stream}, but {array} gets its values only in a replay"

@@ -30,7 +30,7 @@ class GraphMemory:
         self.reads: list[Span] = []
         self.writes: list[Span] = []
         self.retains: list[Span] = []
-        """npurt's own staging memory, which is kept alive."""
+        """What is not checked for races: npurt's own memory, which is kept alive, and the arrays of indexed accesses."""
         self.pooled: set[Allocation] = set()
         """Those made in the capture. Their memory stays the graph's when their arrays go."""
         self.written_first: set[Allocation] = set()
@@ -42,7 +42,7 @@ class GraphMemory:
 
     def add(self, operation: Operation) -> Operation:
         """Add an operation's spans, and return a copy of it that keeps none of their arrays alive."""
-        for is_write, spans in ((False, operation.reads), (True, operation.writes)):
+        for is_write, spans in ((False, operation.reads), (True, operation.writes), (True, operation.indexed)):
             for span in spans:
                 allocation = span.allocation
                 if allocation not in self._first_uses:
@@ -51,10 +51,12 @@ class GraphMemory:
                     if is_write:
                         self.written_first.add(allocation)
         detached = copy.copy(operation)
-        detached.reads, detached.writes = list(map(_detach, operation.reads)), list(map(_detach, operation.writes))
+        detached.reads = [span.detached() for span in operation.reads]
+        detached.writes = [span.detached() for span in operation.writes]
+        detached.indexed = ()
         self.reads += detached.reads
         self.writes += detached.writes
-        self.retains += operation.retains
+        self.retains += [*operation.retains, *(span.detached() for span in operation.indexed)]
         return detached
 
     def finish(self, streams: Iterable[object]) -> None:
@@ -96,18 +98,13 @@ class GraphMemory:
         gone = {allocation for allocation in self.pooled if not allocation.is_live}
         self.reads = [span for span in self.reads if span.allocation not in gone]
         self.writes = [span for span in self.writes if span.allocation not in gone]
+        self.retains = [span for span in self.retains if span.allocation not in gone]
         self._first_uses = {allocation: use for allocation, use in self._first_uses.items() if allocation not in gone}
         self.pooled -= gone
 
 
 def _note_drop(sites: dict[Allocation, Site], allocation: Allocation, owner: object) -> None:
     sites[allocation] = call_site()
-
-
-def _detach(span: Span) -> Span:
-    detached = copy.copy(span)
-    del detached.owner
-    return detached
 
 
 def _merged(spans: list[Span]) -> list[Span]:

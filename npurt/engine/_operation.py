@@ -12,7 +12,7 @@ from npurt.engine._commands import Command
 if TYPE_CHECKING:
     from npurt.engine._clock import Clock, RecordedEvent
     from npurt.engine._failure import FailureCursor
-    from npurt.engine._span import Span
+    from npurt.engine._span import IndexedSpan, Span
     from npurt.engine._stream_state import StreamState
 
 
@@ -61,6 +61,7 @@ class Operation:
         "clock",
         "comm_info",
         "commands",
+        "indexed",
         "label",
         "later_failures",
         "name",
@@ -97,6 +98,8 @@ class Operation:
         self.commands = commands
         self.comm_info = comm_info
         self.retains = retains
+        self.indexed: Sequence[IndexedSpan] = ()
+        """Further accesses, whose bytes are known only once it has run."""
         self.after: RecordedEvent | None = None
         """An event of another stream that it waits for. A refused operation leaves no such wait behind."""
 

@@ -52,7 +52,7 @@ def enqueue(
             hook(operation)
         is_launching = has_launched = False
         try:
-            for span in (*operation.reads, *operation.writes, *operation.retains):
+            for span in (*operation.reads, *operation.writes, *operation.retains, *operation.indexed):
                 allocation = span.allocation
                 if stream not in allocation.uses and len(allocation.uses) >= _MANY_STREAMS:
                     allocation.forget_closed_streams()

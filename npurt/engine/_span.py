@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+
+from typing_extensions import Self
 
 from npurt._threads import critical
 from npurt.driver import Label
@@ -70,6 +73,12 @@ class Span:
         """Say what kind of array it is, for a report."""
         return f"{self.nbytes}-byte"
 
+    def detached(self) -> Self:
+        """Return a copy that does not keep the memory alive, and so has no `owner`."""
+        duplicate = copy.copy(self)
+        del duplicate.owner
+        return duplicate
+
     def overlaps(self, other: Span) -> bool:
         """Return whether the two have a byte in common."""
         if self.scattered is not None or other.scattered is not None:
@@ -104,6 +113,28 @@ class Span:
         if start < end:
             for hook in runtime.services.observers.host_accessed:
                 _notify(hook, HostAccess(Label(name, call_site()), self, is_write, start, end, scattered))
+
+
+class Touched:
+    """The bytes that an indexed access turns out to touch."""
+
+    __slots__ = ("find",)
+
+    def __init__(self) -> None:
+        self.find: Callable[[], Footprint] | None = None
+        """What works them out. The operation sets it when it runs."""
+
+
+class IndexedSpan(Span):
+    """An array of which an operation reads or writes only the elements that its indices, which are on the device, name."""
+
+    __slots__ = ("is_write", "touched")
+
+    def __init__(self, array: Span, *, is_write: bool) -> None:
+        super().__init__(array.owner, array.address, array.nbytes)
+        self.scattered = array.scattered
+        self.is_write = is_write
+        self.touched = Touched()
 
 
 @critical

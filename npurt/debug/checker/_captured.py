@@ -38,12 +38,12 @@ class CaptureChecker(Observer):
         duplicate = copy.copy(operation)
         duplicate.reads = [self._on_copy(span) for span in operation.reads]
         duplicate.writes = [self._on_copy(span) for span in operation.writes]
+        duplicate.indexed = ()  # a capture has no indices yet
         return duplicate
 
     def _on_copy(self, span: Span) -> Span:
         if span.allocation not in self._copies:
             self.allocated(span.allocation, None, 0)
-        duplicate = copy.copy(span)
+        duplicate = span.detached()
         duplicate.allocation = self._copies[span.allocation]
-        del duplicate.owner  # the checker must not keep the array alive
         return duplicate

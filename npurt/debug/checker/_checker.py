@@ -13,6 +13,7 @@ from npurt.debug.checker._captured import CaptureChecker
 from npurt.debug.checker._collective_order import CollectiveOrder
 from npurt.debug.checker._freed import FreedArrays
 from npurt.debug.checker._history import History
+from npurt.debug.checker._indexed import IndexedAccesses
 from npurt.debug.checker._repeats import changed_part, shared_access
 from npurt.debug.checker._suppress import is_suppressed
 from npurt.debug.checker._waits import RecentWaits
@@ -50,6 +51,7 @@ class Checker(Observer):
         self._lock = threading.RLock()
         self._watches = Watches()
         self._freed = FreedArrays()
+        self._indexed = IndexedAccesses()
         self._collectives = CollectiveOrder()
         self._last_checked: Label | None = None
         """The operation that `check` saw last, as long as nothing has been remembered since."""
@@ -124,12 +126,21 @@ class Checker(Observer):
             with self._lock:
                 for read, error in self._watches.finish(reached):
                     self._report(read.label.site, call_site(), partial(copy.copy, error))
+        if self._indexed.is_used:
+            with self._lock:
+                for span, later, is_write, footprint, earlier in self._indexed.decide(reached):
+                    describe = partial(
+                        self._describe_race, later.label, later.stream, is_write, span, footprint, earlier
+                    )
+                    self._report(earlier.access.label.site, later.label.site, describe)
 
     def _remember(self, operation: Operation) -> None:
         if type(operation) is Replay:
             operation, access = changed_part(operation), shared_access(operation)
         else:
             access = Access(operation.label, operation.stream)
+        if operation.indexed or self._indexed.is_used:
+            self._indexed.note(operation, access)
         for span in operation.reads:
             history = span.allocation.history
             if span.nbytes and isinstance(history, History):

@@ -20,7 +20,7 @@ class History:
     access to a part moves them into `parts`, and the next write of the whole discards that again.
     """
 
-    __slots__ = ("end", "is_external", "is_written", "parts", "reads", "site", "start", "write")
+    __slots__ = ("__weakref__", "end", "is_external", "is_written", "parts", "reads", "site", "start", "write")
 
     def __init__(self, start: int, end: int, site: Site, write: Access | None, is_external: bool) -> None:
         self.start = start
