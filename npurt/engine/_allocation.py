@@ -163,8 +163,14 @@ class AllocationTable:
         """By the `id` of the weak reference to each one's owner."""
 
     @critical
-    def allocate_device(self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None) -> Owner:
-        """Allocate from the pool of `stream`, where that takes a position, or from the pool of idle blocks."""
+    def allocate_device(
+        self, device: DeviceState, nbytes: int, site: Site, stream: StreamState | None, takes_position: bool = True
+    ) -> Owner:
+        """Allocate from the pool of `stream`, or from the pool of idle blocks.
+
+        Other streams may use the memory once they have waited for the allocation or, unless it `takes_position`, for the
+        work queued before it.
+        """
         allocator = self._runtime.services.device_allocator(device.index)
         if stream is not None:
             stream.check_open()
@@ -175,7 +181,8 @@ class AllocationTable:
             pool.capture.note_allocation(owner.allocation, None if stream is None else pool)
         elif nbytes:
             allocator.allocate(owner.allocation, stream)
-            self._announce(owner.allocation, owner.allocation.block.address, stream)
+            position = 0 if stream is None else stream.take_position() if takes_position else stream.position
+            self._announce(owner.allocation, owner.allocation.block.address, stream, position)
         return owner
 
     @critical
@@ -212,9 +219,8 @@ class AllocationTable:
             self._allocations[id(key)] = allocation
         return owner
 
-    def _announce(self, allocation: Allocation, address: int, stream: StreamState | None) -> None:
+    def _announce(self, allocation: Allocation, address: int, stream: StreamState | None, position: int = 0) -> None:
         allocation.address = address
-        position = 0 if stream is None else stream.take_position()
         for hook in self._runtime.services.observers.allocated:
             hook(allocation, stream, position)
 

@@ -35,11 +35,16 @@ class CapturedStream(StreamState):
     def __init__(self, capture: Capture, source: StreamState) -> None:
         super().__init__(source.device, None, source.name)
         self.capture = capture
+        self._source = source
         self.is_hidden = source.is_hidden
         self.last: Label | None = None
         """Its latest operation or, until it has one, its latest wait."""
         self.end = 0
         """The position of its latest operation or wait."""
+
+    @property
+    def source(self) -> StreamState:
+        return self._source
 
     @critical
     def record(self, timing: bool = False) -> RecordedEvent:

@@ -61,6 +61,11 @@ class StreamState(Resource):
     def __str__(self) -> str:
         return f"stream {self.name!r} of device {self.device.index}"
 
+    @property
+    def source(self) -> StreamState:
+        """The stream itself or, for its part in a capture, the stream that it stands for."""
+        return self
+
     def check_open(self) -> None:
         """Raise `ClosedError` unless the stream takes new work."""
         if not self.is_open:

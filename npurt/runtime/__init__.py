@@ -23,7 +23,7 @@ from npurt.runtime._pinned import (
     reset_accumulated_host_memory_stats,
     reset_peak_host_memory_stats,
 )
-from npurt.runtime._poison import starts_with_poison
+from npurt.runtime._poison import poison_now, starts_with_poison
 from npurt.runtime._stream import Event, Stream, resolve_stream
 from npurt.runtime._values import as_scalar
 
@@ -52,6 +52,7 @@ __all__ = [
     "host_memory_stats",
     "kernel",
     "pin_memory",
+    "poison_now",
     "product_shape",
     "queue_elementwise",
     "queue_matmul",

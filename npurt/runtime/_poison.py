@@ -38,10 +38,16 @@ def poison(span: ArraySpan, stream: StreamState | None = None) -> None:
     if stream is not None and stream.captured is None and not stream.handle.query():
         _queue_poison(span, stream)
     elif span.device is None or runtime.services.has_host_access:
-        _write(_pieces(span, _PATTERN_ADDRESS))
+        poison_now(span.address, span.nbytes)
     else:
-        for piece in _pieces(span, _PATTERN_ADDRESS):
+        for piece in _pieces(span.address, span.nbytes, _PATTERN_ADDRESS):
             runtime.driver.copy_now(span.device.index, *piece, CopyKind.HOST_TO_DEVICE)
+
+
+def poison_now(address: int, nbytes: int) -> None:
+    """Poison memory that the host can address, and that no queued work uses."""
+    for piece in _pieces(address, nbytes, _PATTERN_ADDRESS):
+        ctypes.memmove(*piece)
 
 
 def starts_with_poison(array: np.ndarray[Any, Any]) -> bool:
@@ -50,29 +56,26 @@ def starts_with_poison(array: np.ndarray[Any, Any]) -> bool:
     return len(start) >= 4 and start == _PATTERN[: len(start)].tobytes()
 
 
-def _pieces(span: ArraySpan, pattern: int) -> list[tuple[int, int, int]]:
+def _pieces(address: int, nbytes: int, pattern: int) -> list[tuple[int, int, int]]:
     """Return the target, the source and the size of each copy from the pattern at that address."""
-    pieces = [(span.address, pattern, min(span.nbytes, _END_BYTES))]
-    if span.nbytes > _END_BYTES:
-        offset = max(span.nbytes - _END_BYTES, _END_BYTES)
-        pieces.append((span.address + offset, pattern + offset % len(_WORD), span.nbytes - offset))
+    pieces = [(address, pattern, min(nbytes, _END_BYTES))]
+    if nbytes > _END_BYTES:
+        offset = max(nbytes - _END_BYTES, _END_BYTES)
+        pieces.append((address + offset, pattern + offset % len(_WORD), nbytes - offset))
     return pieces
-
-
-def _write(pieces: list[tuple[int, int, int]]) -> None:
-    for piece in pieces:
-        ctypes.memmove(*piece)
 
 
 def _queue_poison(span: ArraySpan, stream: StreamState) -> None:
     services, retains = stream.runtime.services, [span]
     commands: list[Command]
     if services.has_host_access:
-        commands = [HostCall(_write, (_pieces(span, _PATTERN_ADDRESS),))]
+        commands = [HostCall(poison_now, (span.address, span.nbytes))]
     else:
         pattern = _PATTERN[: span.nbytes]
         staging = allocate_pinned(stream.runtime, services.staging_allocator, pattern.shape, pattern.dtype)
         staging.borrow(writable=True)[...] = pattern
         retains.append(staging)
-        commands = [Copy(*piece, CopyKind.HOST_TO_DEVICE) for piece in _pieces(span, staging.address)]
+        commands = [
+            Copy(*piece, CopyKind.HOST_TO_DEVICE) for piece in _pieces(span.address, span.nbytes, staging.address)
+        ]
     enqueue(Operation("empty", span.allocation.site, stream, (), (), commands, retains=retains), is_observed=False)
