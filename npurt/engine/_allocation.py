@@ -168,8 +168,8 @@ class AllocationTable:
     ) -> Owner:
         """Allocate from the pool of `stream`, or from the pool of idle blocks.
 
-        Other streams may use the memory once they have waited for the allocation or, unless it `takes_position`, for the
-        work queued before it.
+        Other streams may use the memory once they have waited for the allocation or, unless it `takes_position`, for
+        the work queued before it.
         """
         allocator = self._runtime.services.device_allocator(device.index)
         if stream is not None:

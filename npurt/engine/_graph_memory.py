@@ -30,7 +30,7 @@ class GraphMemory:
         self.reads: list[Span] = []
         self.writes: list[Span] = []
         self.retains: list[Span] = []
-        """What is not checked for races: npurt's own memory, which is kept alive, and the arrays of indexed accesses."""
+        """What is not checked for races: npurt's own memory, which is kept alive, and indexed accesses."""
         self.pooled: set[Allocation] = set()
         """Those made in the capture. Their memory stays the graph's when their arrays go."""
         self.written_first: set[Allocation] = set()
@@ -82,7 +82,7 @@ class GraphMemory:
                     f"captured: {use}{format_callers(use.site, 14)}",
                     f"freed:    {how} at {format_site(end)}{format_callers(end, 14)}",
                     f"replay:   at {format_site(replay)}{format_callers(replay, 14)}",
-                    f"fix:      keep it for as long as the graph, and put new values into it with {wording.fill_an_array}",
+                    f"fix:      keep it as long as the graph, and give it new values with {wording.fill_an_array}",
                 ]
                 raise FreedArrayError("\n  ".join(lines))
 

@@ -126,15 +126,23 @@ class Touched:
 
 
 class IndexedSpan(Span):
-    """An array of which an operation reads or writes only the elements that its indices, which are on the device, name."""
+    """An array of which an operation touches only the elements named by indices that are on the device."""
 
-    __slots__ = ("is_write", "touched")
+    __slots__ = ("_array", "is_write", "touched")
 
     def __init__(self, array: Span, *, is_write: bool) -> None:
         super().__init__(array.owner, array.address, array.nbytes)
         self.scattered = array.scattered
         self.is_write = is_write
         self.touched = Touched()
+        self._array = array.detached()
+
+    @property
+    def itemsize(self) -> int:
+        return self._array.itemsize
+
+    def describe(self) -> str:
+        return self._array.describe()
 
 
 @critical

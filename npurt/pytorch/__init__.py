@@ -1,0 +1,33 @@
+"""torch_npu on the simulator: torch's PrivateUse1 device, named "npu", over npurt's engine. Internal.
+
+Only the `torch_npu` package in `site/` imports this, and only `npurt simulate` puts that on the path.
+"""
+
+from npurt.pytorch._guard import NPU, event_of
+from npurt.pytorch._install import install
+from npurt.pytorch._launch import Launch, plain
+from npurt.pytorch._patches import device_index
+from npurt.pytorch._random import Generator, captured_draws, default_generators
+from npurt.pytorch._registration import new_library, overload
+from npurt.pytorch._storage import borrow_storage, empty_tensor, memory_of
+from npurt.pytorch._streams import current, get_stream, next_stream_id
+
+__all__ = [
+    "NPU",
+    "Generator",
+    "Launch",
+    "borrow_storage",
+    "captured_draws",
+    "current",
+    "default_generators",
+    "device_index",
+    "empty_tensor",
+    "event_of",
+    "get_stream",
+    "install",
+    "memory_of",
+    "new_library",
+    "next_stream_id",
+    "overload",
+    "plain",
+]

@@ -1,0 +1,236 @@
+"""The kernel that serves all of ATen: layouts from the meta kernel now, and values from the CPU's in stream order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from npurt.engine import IndexedSpan, wait_for_result
+from npurt.pytorch._copy import copy_
+from npurt.pytorch._factories import resize_to
+from npurt.pytorch._indexing import has_few_indices, note_indices
+from npurt.pytorch._launch import Launch, plain
+from npurt.pytorch._plan import Plan, make_plan, map_items
+from npurt.pytorch._random import reserve_numbers
+from npurt.pytorch._schema import Schema
+from npurt.pytorch._storage import HOST, Memory, memory_of, new_tensor
+from npurt.pytorch._streams import TorchStream, current, get_stream
+from npurt.pytorch._tensors import Layout, TensorSpan, alias_of, layout_of, shared_alias
+
+Tensor = torch.Tensor
+
+_MAX_PLANS = 1 << 14
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_plans: dict[tuple[object, ...], tuple[Plan | None, int | None]] = {}
+"""With each plan, the device that the arguments are on, if they name one."""
+schema_of = functools.cache(Schema)
+
+
+@plain
+def dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator whose tensors are on an NPU, and return its results, whose values may come later."""
+    schema = schema_of(op)
+    named = dict(zip(schema.names, args, strict=False), **kwargs)
+    key = _key(schema, named)
+    entry = _plans.get(key)
+    if entry is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        device = _device_of(schema, named)
+        entry = _plans[key] = make_plan(schema, named), device
+    plan, device = entry
+    stream = get_stream(current.device if device is None else device)
+    results = _run_now(schema, stream, named) if plan is None else _queue(schema, plan, stream, named)
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _key(schema: Schema, named: dict[str, Any]) -> tuple[object, ...]:
+    """Return what decides a call's plan. On the way, turn back into tensors the numbers that torch has unwrapped."""
+    key: list[object] = [schema, torch.get_default_dtype()]
+    for name, value in named.items():
+        kind = type(value)
+        if kind is list:
+            key += name, tuple([_describe(schema, item) for item in value])
+            continue
+        if kind in _NUMBERS and name in schema.tensors and not schema.takes_numbers:
+            value = named[name] = torch.tensor(value, dtype=_NUMBERS[kind], device=HOST)
+        key += name, _describe(schema, value)
+    return tuple(key)
+
+
+def _describe(schema: Schema, value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.get_device()
+    kind = type(value)
+    return kind if (kind is float and schema.ignores_floats) or kind is torch._C.Generator else (kind, value)
+
+
+def _device_of(schema: Schema, named: dict[str, Any]) -> int | None:
+    """Return the one NPU that a call's arguments are on. A CPU tensor may join them only as a scalar or an index."""
+    tensors = [item for value in named.values() for item in (value if type(value) is list else [value])]
+    devices = {
+        item.device
+        for item in tensors
+        if isinstance(item, Tensor) and not (item.is_cpu and (schema.takes_host_tensors or not item.dim()))
+    }
+    for name in schema.written:
+        if isinstance(named.get(name), Tensor):
+            devices.add(named[name].device)
+    if len(devices) > 1:
+        _refuse_devices(schema, devices)
+    device = devices.pop() if devices else named.get("device")
+    return None if device is None else device.index
+
+
+def _refuse_devices(schema: Schema, devices: set[Any]) -> NoReturn:
+    names = " and ".join(sorted(map(str, devices), reverse=True)[:2])
+    raise RuntimeError(
+        f"Expected all tensors to be on the same device, but found at least two devices, {names}! (in {schema.name})"
+    )
+
+
+def _on_host(schema: Schema, launch: Launch, named: dict[str, Any]) -> tuple[dict[str, Any], list[Callable[[], None]]]:
+    """Declare a call's accesses. Return the CPU kernel's arguments, and what must run just before it."""
+    arguments: dict[str, Any] = {}
+    before: list[Callable[[], None]] = []
+    for name, value in named.items():
+        if type(value) is list:
+            arguments[name] = [_argument(schema, launch, name, item) for item in value]
+        elif name == "self" and schema.find_indices is not None and not value.is_cpu and has_few_indices(named):
+            memory, layout, offset = memory_of(value), layout_of(value), value.storage_offset()
+            whole = TensorSpan(memory, layout, offset)
+            indexed = IndexedSpan(whole, is_write=name in schema.written)
+            launch.declare(memory, indexed, indexed.is_write)
+            arguments[name] = alias_of(value, memory, layout, offset)
+            before.append(
+                functools.partial(note_indices, indexed.touched, whole.address, layout, schema.find_indices, arguments)
+            )
+        else:
+            arguments[name] = _argument(schema, launch, name, value)
+    if schema.is_random:
+        make_generator = reserve_numbers(named.get("generator"), launch.stream.state)
+        before.append(lambda: arguments.update(generator=make_generator()))
+    return arguments, before
+
+
+def _argument(schema: Schema, launch: Launch, name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return HOST if type(value) is torch.device else value
+    if value.is_cpu:
+        return value.clone()
+    if name not in schema.written:
+        return launch.read(value, memory_of(value))
+    return launch.write(value, memory_of(value), reads=schema.accumulates and name not in schema.outs)
+
+
+def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
+    for name, layout in plan.resized.items():
+        resize_to(named[name], layout.size, layout.stride)
+    launch = Launch(stream)
+    arguments, before = _on_host(schema, launch, named)
+    results: list[Any] = []
+    targets: list[Any] = []
+    for returned, planned in zip(schema.returned, plan.results, strict=True):
+        if returned is not None or planned is None:
+            result, target = returned and named[returned], None
+        elif isinstance(planned, list):
+            pairs = [_new_result(launch, layout) for layout in planned]
+            result, target = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        else:
+            result, target = _new_result(launch, planned)
+        results.append(result)
+        targets.append(target)
+    launch.queue(schema.name, _compute, schema, arguments, before, targets)
+    return results
+
+
+def _new_result(launch: Launch, layout: Layout) -> tuple[Any, Any]:
+    """Allocate a result, and return it with the CPU tensor that its values are to be stored in."""
+    size, stride, dtype, _, nbytes, _ = layout
+    tensor = new_tensor(launch.stream, size, stride, dtype, nbytes)
+    memory: Memory = tensor.untyped_storage()._npurt
+    launch.declare(memory, TensorSpan(memory, layout, 0), True)
+    return tensor, shared_alias(memory.address, nbytes, size, stride, dtype, 0)
+
+
+def _compute(schema: Schema, arguments: dict[str, Any], before: list[Callable[[], None]], targets: list[Any]) -> None:
+    for step in before:
+        step()
+    values = _call_with_outs(schema, arguments) if schema.outs else schema.call(**arguments)
+    _store(targets, [values] if len(targets) == 1 else values or ())
+
+
+def _call_with_outs(schema: Schema, arguments: dict[str, Any]) -> Any:
+    """Call an `out=` kernel. Some resize their `out`, to use it as scratch space or to give it their own strides."""
+    outs = {name: arguments[name] for name in schema.outs if isinstance(arguments[name], Tensor)}
+    views = {name: out.detach() for name, out in outs.items()}
+    try:
+        values = schema.call(**arguments | views)
+        if all(views[name].stride() == out.stride() and views[name].shape == out.shape for name, out in outs.items()):
+            return values
+        views = {name: view.clone() for name, view in views.items()}
+    except RuntimeError as error:
+        if "not resizable" not in str(error):
+            raise
+        views = {name: out.clone() for name, out in outs.items()}
+        values = schema.call(**arguments | views)
+    _store(list(outs.values()), list(views.values()))
+    return values
+
+
+def _store(targets: Sequence[Any], values: Sequence[Any]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        if type(target) is list:
+            _store(target, value)
+        elif target is None:
+            continue
+        elif value is not None and value.shape == target.shape:
+            target.copy_(value)
+        elif value is None or not value.numel():  # a by-product that the CPU's kernel does without
+            target.zero_()
+        elif target.numel():
+            target.copy_(value.reshape(target.shape))
+
+
+def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
+    """Run an operator and wait for it, because only its values tell the shapes of its results, or what is wrong."""
+    stream.state.check_not_capturing(schema.name)
+    launch = Launch(stream)
+    arguments, before = _on_host(schema, launch, named)
+    outs = [name for name in schema.outs if isinstance(arguments[name], Tensor)]
+    outcome: list[Any] = []
+
+    def run() -> None:
+        for step in before:
+            step()
+        arguments.update({name: arguments[name].clone() for name in outs})
+        try:
+            outcome.append(schema.call(**arguments))
+        except Exception as error:
+            outcome.append(error.with_traceback(None))
+
+    operation = launch.queue(schema.name, run)
+    if not schema.is_data_dependent:
+        stream.state.drain()  # hardware would not wait here, so this wait must order nothing
+    if schema.is_data_dependent or not outcome:
+        wait_for_result(schema.name, operation)
+    if isinstance(outcome[0], Exception):
+        raise outcome.pop()
+
+    def upload(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        result = torch.empty_like(value, device=torch.device("npu", stream.state.device.index))
+        return copy_(result, value, True)
+
+    for name in outs:
+        if named[name].shape != arguments[name].shape:
+            resize_to(named[name], arguments[name].shape, arguments[name].stride())
+        copy_(named[name], arguments[name], True)
+    values = outcome if len(schema.returned) == 1 else outcome[0] or ()
+    return [
+        named[name] if name else map_items(upload, value) for name, value in zip(schema.returned, values, strict=True)
+    ]

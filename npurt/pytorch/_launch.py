@@ -1,0 +1,145 @@
+"""Queueing one of torch's CPU kernels on a stream, as an operation of the engine's."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from npurt.engine import Command, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
+from npurt.pytorch._reuse import check_first_write, note_foreign_use
+from npurt.pytorch._storage import Memory
+from npurt.pytorch._streams import TorchStream, current
+from npurt.pytorch._tensors import Layout, TensorSpan, alias_of, layout_of
+from npurt.runtime import poison_now
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Key = torch._C.DispatchKey
+
+
+def _key_set(names: Iterable[str]) -> Any:
+    return functools.reduce(lambda a, b: a | b, (torch._C.DispatchKeySet(getattr(_Key, name)) for name in names))
+
+
+_EXCLUDED_NAMES = (
+    "Python",
+    "PythonTLSSnapshot",
+    "AutocastCPU",
+    "AutocastPrivateUse1",
+    "ADInplaceOrView",
+    "AutogradFunctionality",
+    "AutogradOther",
+)
+_INCLUDED, _EXCLUDED = _key_set(["BackendSelect"]), _key_set(_EXCLUDED_NAMES)
+
+
+def plain(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make a function run without its caller's modes, autocast and autograd, which would otherwise see its calls."""
+    disable_modes, force_keys = torch._C.DisableTorchFunction, torch._C._ForceDispatchKeyGuard
+
+    @functools.wraps(function)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with disable_modes(), force_keys(_INCLUDED, _EXCLUDED):
+            return function(*args, **kwargs)
+
+    return run
+
+
+class _KernelThread(threading.local):
+    """Makes a stream's thread as `plain` does, once and for good."""
+
+    is_plain = False
+
+    def make_plain(self) -> None:
+        for name in _EXCLUDED_NAMES:
+            torch._C._dispatch_tls_set_dispatch_key_excluded(getattr(_Key, name), True)
+        self.is_plain = True
+
+
+_kernel_thread = _KernelThread()
+
+
+def _run_kernel(running: threading.Lock, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    with running:
+        if not _kernel_thread.is_plain:
+            _kernel_thread.make_plain()
+        function(*args)
+
+
+class _Copy(Operation):
+    """A copy, which programs make of uninitialized tensors all the time, as in `model.to_empty(...).half()`."""
+
+    __slots__ = ()
+
+    def may_read_unwritten(self, span: Span) -> bool:
+        return True
+
+
+class Launch:
+    """One operation in the making: its stream, and the memory that its kernel will touch."""
+
+    __slots__ = ("_indexed", "_notable", "_reads", "_state", "_writes", "stream")
+
+    def __init__(self, stream: TorchStream) -> None:
+        self.stream = stream
+        self._state = stream.state.captured or stream.state
+        self._reads: list[Span] = []
+        self._writes: list[Span] = []
+        self._indexed: list[IndexedSpan] = []
+        self._notable: list[tuple[Memory, Span, bool]] = []
+        """The accesses that need more than the engine's attention, and whether each is a write."""
+
+    def read(self, tensor: Any, memory: Memory, layout: Layout | None = None) -> Any:
+        """Declare that the kernel reads a tensor, and return the CPU tensor that it is to use."""
+        layout, offset = layout or layout_of(tensor), tensor.storage_offset()
+        self.declare(memory, TensorSpan(memory, layout, offset), False)
+        return alias_of(tensor, memory, layout, offset)
+
+    def write(self, tensor: Any, memory: Memory, layout: Layout | None = None, *, reads: bool = False) -> Any:
+        """Like `read`, for a tensor that it writes and perhaps also `reads`."""
+        layout, offset = layout or layout_of(tensor), tensor.storage_offset()
+        span = TensorSpan(memory, layout, offset)
+        if reads:
+            self._reads.append(span)
+        self.declare(memory, span, True)
+        return alias_of(tensor, memory, layout, offset)
+
+    def declare(self, memory: Memory, span: Span, is_write: bool) -> None:
+        """Declare an access to some of a storage's bytes."""
+        if isinstance(span, IndexedSpan):
+            self._indexed.append(span)
+        else:
+            (self._writes if is_write else self._reads).append(span)
+        if memory.home is not self._state or memory.hazards or memory.needs_poison:
+            self._notable.append((memory, span, is_write))
+
+    def queue(self, name: str, function: Callable[..., object], *args: Any, is_copy: bool = False) -> Operation:
+        """Queue `function(*args)`. It blocks only if the stream is full."""
+        stream = self.stream
+        if current.deferred:
+            current.raise_deferred()
+        commands: list[Command] = [HostCall(_run_kernel, (stream.running, function, args))]
+        operation = (_Copy if is_copy else Operation)(
+            name, call_site(), stream.state, self._reads, self._writes, commands
+        )
+        operation.indexed = self._indexed
+        for memory, span, is_write in self._notable:
+            if is_write and memory.hazards:
+                check_first_write(memory, operation, self._state)
+            if memory.needs_poison:
+                memory.needs_poison = False
+                # Only an operation on all of it is sure to run alone. Other streams may be writing the other parts.
+                if span in self._reads and span.nbytes == memory.nbytes and not self._state.is_captured:
+                    commands.insert(0, HostCall(poison_now, (memory.address, memory.nbytes)))
+        enqueue(operation)
+        for memory, _, is_write in self._notable:
+            if memory.home is not self._state:
+                note_foreign_use(memory, self._state, operation.label, is_write)
+        stream.until_fence -= 1
+        if stream.until_fence <= 0:
+            stream.limit_backlog()
+        return operation

@@ -1,0 +1,112 @@
+"""What torch has and npurt does not: a current device and stream in each thread, and streams known by number."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections import defaultdict, deque
+
+from npurt._threads import critical
+from npurt.driver import DriverEvent, Label, format_site
+from npurt.engine import Runtime, StreamState, call_site, current_runtime
+from npurt.pytorch._reuse import hazards_of
+from npurt.runtime import Device, Stream
+
+POOL_SIZE = 32
+"""As in torch_npu, streams are never destroyed: a device hands out this many of each priority in turn."""
+
+_OPERATIONS_PER_FENCE = 256
+_MAX_FENCES = 8
+
+
+class Current(threading.local):
+    """The current thread's device, and its stream on each device."""
+
+    def __init__(self) -> None:
+        self.device = 0
+        self.stream_ids: defaultdict[int, int] = defaultdict(int)
+        self.deferred: list[BaseException] = []
+        """Errors in calls from torch's C++, which cannot raise them. The next operator or wait does."""
+
+    def raise_deferred(self) -> None:
+        if self.deferred:
+            raise self.deferred.pop(0)
+
+
+current = Current()
+
+
+class TorchStream:
+    """One of torch's streams. Like a hardware stream, it blocks the host once about 2,000 operations are waiting."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.state: StreamState = stream._state
+        self.running = threading.Lock()
+        """Held while one of torch's kernels runs for it."""
+        self.hazards = hazards_of(self.state)
+        self.until_fence = _OPERATIONS_PER_FENCE
+        self._fences: deque[DriverEvent] = deque()
+
+    def limit_backlog(self) -> None:
+        """Mark this place in the stream, and wait for an earlier one. The wait orders nothing."""
+        self.until_fence = _OPERATIONS_PER_FENCE
+        if self.state.captured is None:
+            self._fences.append(self.state.record().event)
+            if len(self._fences) >= _MAX_FENCES:
+                self._fences.popleft().synchronize(None, Label("queueing on a full stream", call_site()))
+
+
+class _StreamTable(dict[tuple[int, int], TorchStream]):
+    """One runtime's streams, by device and number. Number 0 is the default stream."""
+
+    def __init__(self, runtime: Runtime | None) -> None:
+        self.runtime = runtime
+        self.counters: defaultdict[tuple[int, bool], itertools.count[int]] = defaultdict(itertools.count)
+
+    def __missing__(self, key: tuple[int, int]) -> TorchStream:
+        index, number = key
+        if not 0 <= number <= 2 * POOL_SIZE:
+            raise RuntimeError(f"there is no stream with id {number} on npu:{index}; make one with torch.npu.Stream()")
+        device, name = Device(index), f"{number}, made at {os.path.basename(format_site(call_site()))}"
+        return self.setdefault(key, TorchStream(device.create_stream(name) if number else device.default_stream))
+
+
+_table = _StreamTable(None)
+
+
+def _current_table() -> _StreamTable:
+    runtime = current_runtime()
+    return _table if _table.runtime is runtime else _replace_table(runtime)
+
+
+@critical
+def _replace_table(runtime: Runtime) -> _StreamTable:
+    global _table
+    if runtime.driver.settings.driver != "cpu":
+        raise RuntimeError("npurt's torch_npu runs only on the cpu driver; unset NPURT_DRIVER")
+    with runtime.lock:
+        if _table.runtime is not runtime:
+            _table = _StreamTable(runtime)
+        return _table
+
+
+def get_stream(device: int, stream_id: int | None = None) -> TorchStream:
+    """Begin a call into npurt, and return a stream of a device: by default, this thread's current one."""
+    return _current_table()[device, current.stream_ids[device] if stream_id is None else stream_id]
+
+
+def next_stream_id(device: int, *, is_high_priority: bool = False) -> int:
+    """Return the number of the next stream of a device's pool, and make that stream if it is new."""
+    table = _current_table()
+    number = 1 + POOL_SIZE * is_high_priority + next(table.counters[device, is_high_priority]) % POOL_SIZE
+    get_stream(device, number)
+    return number
+
+
+def wait_for_running_kernels() -> None:
+    """Let no thread be inside torch when Python ends, which would abort the process. The streams are closed by now."""
+    for stream in list(_table.values()):
+        with stream.running:
+            pass

@@ -1,0 +1,15 @@
+"""npurt's stand-in for the torch_npu package. It is on the path only under `npurt simulate`."""
+
+
+def _autoload() -> None:
+    """torch's entry point for a device. It must exist before torch is imported, which calls it."""
+
+
+import torch  # noqa: E402
+
+from npurt.pytorch import install as _install  # noqa: E402
+from torch_npu import npu  # noqa: E402
+
+__version__ = torch.__version__.partition("+")[0]
+
+_install(npu)
