@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -84,7 +85,15 @@ def _to_npu(tensor: Any, device: Any = None, non_blocking: bool = False, **optio
     return tensor.to(npu_device(index), non_blocking=non_blocking, **options)
 
 
+def _alias_submodules() -> None:
+    """Make `import torch.npu.memory` find `torch_npu.npu.memory`, where it would otherwise run that file again."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch_npu.npu."):
+            sys.modules[name.replace("torch_npu", "torch", 1)] = module
+
+
 def apply_patches() -> None:
+    _alias_submodules()
     _patch_storages()
     _patch_backward()
     torch.Generator = Generator

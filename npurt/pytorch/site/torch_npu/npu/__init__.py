@@ -1,6 +1,8 @@
 """`torch.npu`, which is also `torch_npu.npu`."""
 
+from torch_npu.npu._properties import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
+from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
 from torch_npu.npu.streams import *  # noqa: F403
 from torch_npu.npu.utils import *  # noqa: F403

@@ -8,7 +8,16 @@ import torch
 
 from npurt.pytorch import NPU, current, device_index, event_of, get_stream, next_stream_id
 
-__all__ = ["Event", "Stream", "StreamContext", "current_stream", "default_stream", "set_stream", "stream"]
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_stream",
+    "default_stream",
+    "is_current_stream_capturing",
+    "set_stream",
+    "stream",
+]
 
 
 class Stream(torch.Stream):
@@ -77,6 +86,10 @@ def current_stream(device: Any = None) -> Stream:
 
 def default_stream(device: Any = None) -> Stream:
     return Stream(stream_id=0, device_index=device_index(device))
+
+
+def is_current_stream_capturing() -> bool:
+    return get_stream(current.device).state.captured is not None
 
 
 def set_stream(stream: Any) -> None:

@@ -1,17 +1,35 @@
-"""Devices."""
+"""Selecting and waiting for devices, and the version of the toolkit that the simulator stands for."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import npurt
 from npurt.pytorch import current, device_index
 
-__all__ = ["current_device", "device", "device_count", "is_available", "is_initialized", "set_device", "synchronize"]
+__all__ = [
+    "current_device",
+    "device",
+    "device_count",
+    "device_of",
+    "init",
+    "is_available",
+    "is_initialized",
+    "set_device",
+    "synchronize",
+]
+
+_CANN_VERSION, _DRIVER_VERSION = "8.5.0", "25.5.0"
 
 
 def is_available() -> bool:
     return npurt.device_count() > 0
+
+
+def init() -> None:
+    """Start the current device, which otherwise starts when it is first used."""
+    npurt.Device(current.device)
 
 
 def is_initialized() -> bool:
@@ -49,3 +67,27 @@ class device:
 
     def __exit__(self, *exception: object) -> None:
         current.device = self.prev_idx
+
+
+class device_of(device):
+    """A context manager that selects the device of a tensor or storage, if that is an NPU."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def get_cann_version(module: str = "CANN") -> str:
+    """Return the release of CANN that the simulator stands for or, for the module "DRIVER", that of its driver."""
+    return _DRIVER_VERSION if module == "DRIVER" else _CANN_VERSION
+
+
+def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
+    return _release(get_cann_version(module)) >= _release(version)
+
+
+def _release(version: str) -> tuple[int, int, int]:
+    """Return the numbers of a version such as "8.5.0" or "8.3.RC1". A candidate comes before its release."""
+    match = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
+    if match is None:
+        raise ValueError(f"{version!r} is not a version of CANN, such as '8.5.0' or '8.3.RC1'")
+    return int(match[1]), int(match[2]), int(match[3] or -1)
