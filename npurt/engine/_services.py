@@ -18,6 +18,7 @@ from npurt.memory import (
     DeviceAllocator,
     ExpandableHostAllocator,
     HostAllocator,
+    change_options,
     parse_options,
 )
 
@@ -83,6 +84,14 @@ class Services:
     def host_allocator_for_stats(self) -> HostAllocator[Any]:
         """Return the host allocator or, until it is built, an empty one. Reading statistics fixes no option."""
         return self._host_allocator or BucketAllocator(self.driver, AllocatorOptions())
+
+    def change_allocator_options(self, caller: str, text: str) -> list[int]:
+        """Apply an allocator string from now on, and return the devices whose segments keep them from following it."""
+        with self.lock:
+            self._options = options = change_options(self._options, caller, text)
+            if isinstance(self._host_allocator, BucketAllocator):
+                self._host_allocator.reconfigure(options)
+            return [device for device, each in self._device_allocators.items() if not each.reconfigure(options)]
 
     def empty_caches(self) -> None:
         """Return the cached memory of every allocator to the driver."""

@@ -3,7 +3,8 @@
 from npurt.memory._blocks import round_up
 from npurt.memory._device import DeviceAllocator
 from npurt.memory._host import BucketAllocator, ExpandableHostAllocator, HostAllocator
-from npurt.memory._options import AllocatorOptions, parse_options
+from npurt.memory._options import AllocatorOptions, change_options, parse_options
+from npurt.memory._snapshot import write_snapshot
 from npurt.memory._summary import summarize_memory
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "DeviceAllocator",
     "ExpandableHostAllocator",
     "HostAllocator",
+    "change_options",
     "parse_options",
     "round_up",
     "summarize_memory",
+    "write_snapshot",
 ]

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from npurt._threads import critical
+from npurt._threads import critical, uninterruptible
 from npurt.driver import Driver
 from npurt.errors import OutOfMemoryError, PortabilityWarning
 from npurt.memory._allocator import Allocator, Lease, Steps, exclusive
@@ -40,8 +40,6 @@ class DeviceAllocator(Allocator):
         super().__init__()
         self._driver = driver
         self._device = device
-        self._options = options
-        self._has_divisions = any(options.roundup_power2_divisions)
         self._padding = driver.device_info(device).block_padding
         self._capacity = driver.mem_info(device)[1]
         self._pools: dict[_PoolKey, Pool] = {}
@@ -50,16 +48,35 @@ class DeviceAllocator(Allocator):
         self._stranded = StrandedCache(self._capacity)
         self._ledger = DeviceLedger(options)
         self.history = self._ledger.history
-
         self._expanders: list[Expander] = []  # indexed by `Pool.is_small`
-        if options.expandable_segments:
+        self._adopt(options)
+        self.set_fraction(options.per_process_memory_fraction)
+
+    @uninterruptible
+    @exclusive
+    def reconfigure(self, options: AllocatorOptions) -> bool:
+        """Take new options and return true, unless they ask for another kind of segment than some that it holds."""
+        if options.expandable_segments != self._options.expandable_segments and any(
+            pool.segments for pool in self._pools.values()
+        ):
+            return False
+        self._adopt(options)
+        return True
+
+    def _adopt(self, options: AllocatorOptions) -> None:
+        if not options.expandable_segments:
+            self._expanders = []
+        elif not self._expanders:
             is_default = options.large_segment_size == AllocatorOptions().large_segment_size
             large = options.page_size or (options.segment_size if is_default else options.large_segment_size)
+            memory = self._driver.virtual_memory(self._device)
             self._expanders = [
-                Expander(driver.virtual_memory(device), self._capacity * 9 // 8, granule, self._ledger.count_reserved)
+                Expander(memory, self._capacity * 9 // 8, granule, self._ledger.count_reserved)
                 for granule in (large, _SMALL_SEGMENT)
             ]
-        self.set_fraction(options.per_process_memory_fraction)
+        self._options = options
+        self._has_divisions = any(options.roundup_power2_divisions)
+        self._ledger.is_expandable = options.expandable_segments
 
     def allocate(self, lease: Lease, stream: StreamProgress | None) -> None:
         """Give the lease a block for its `nbytes` > 0, from the pool of `stream` or from the pool of idle blocks."""
@@ -95,6 +112,7 @@ class DeviceAllocator(Allocator):
         self._run(self._flush())
 
     def set_fraction(self, fraction: float) -> None:
+        self.fraction = fraction
         self._cap = int(fraction * self._capacity) if fraction < 1 else None
 
     @critical

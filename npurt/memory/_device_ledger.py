@@ -23,8 +23,9 @@ class DeviceLedger(Ledger):
             "num_sync_all_streams",
         )
         self.history = History()
-        self._options = options
+        self.is_expandable = options.expandable_segments
         self._max_split_size = options.max_split_size
+        """It stays when the options change, so that a block is counted out as it was counted in."""
         self._stats = [PoolStats(self, name) for name in ("large_pool", "small_pool")]
         """Indexed by `Pool.is_small`."""
         self._oversize_allocations = self.counter("oversize_allocations")
@@ -80,7 +81,7 @@ class DeviceLedger(Ledger):
             for count, nbytes, counted in (
                 (stats.allocation, stats.allocated_bytes, used),
                 (stats.active, stats.active_bytes, active),
-                (stats.inactive_split, stats.inactive_split_bytes, [] if self._options.expandable_segments else split),
+                (stats.inactive_split, stats.inactive_split_bytes, [] if self.is_expandable else split),
             ):
                 count.set(len(counted))
                 nbytes.set(sum(block.size for block in counted))
@@ -94,11 +95,11 @@ class DeviceLedger(Ledger):
         grew = change > 0
         stats.reserved_bytes.add(change)
         self.tallies["num_device_alloc" if grew else "num_device_free"] += 1
-        if self._options.expandable_segments:
+        if self.is_expandable:
             action = "segment_map" if grew else "segment_unmap"
         else:
             action = "segment_alloc" if grew else "segment_free"
             stats.segment.add(1 if grew else -1)
-            if abs(change) >= self._options.max_split_size:
+            if abs(change) >= self._max_split_size:
                 self._oversize_segments.add(1 if grew else -1)
         self.history.note(action, pool, abs(change), addr=address)

@@ -172,6 +172,10 @@ class BucketAllocator(HostAllocator[Extent]):
         self._blocks: dict[int, Extent] = {}
         self._buckets: dict[int, _Bucket] = defaultdict(lambda: _Bucket(self._active_bytes, self._active_blocks))
 
+    def reconfigure(self, options: AllocatorOptions) -> None:
+        """Take new options, for the blocks that are allocated or freed from now on."""
+        self._options = options
+
     def _bucket(self, size: int) -> _Bucket:
         return self._buckets[(size - 1).bit_length()]
 

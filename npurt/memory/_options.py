@@ -136,10 +136,41 @@ _WITHOUT_EFFECT: dict[str, Callable[[str], Any]] = {
 }
 
 
+_CHANGEABLE = (
+    "expandable_segments",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+    "per_process_memory_fraction",
+    "pinned_max_cached_size_mb",
+    "pinned_max_round_threshold_mb",
+    "release_lock_on_npumalloc",
+    "throw_on_npumalloc_oom",
+)
+_RESET_BY_A_CHANGE = ("max_split_size", "garbage_collection_threshold", "roundup_power2_divisions")
+
+
 def parse_options(variable: str, text: str) -> AllocatorOptions:
     """Read the string that `variable` holds, or raise a `ConfigError` that names the option at fault."""
+    return _apply(AllocatorOptions(), variable, text, _PARSERS | _WITHOUT_EFFECT)
+
+
+def change_options(options: AllocatorOptions, caller: str, text: str) -> AllocatorOptions:
+    """Apply a string while the program runs. As in torch_npu, it may hold only some options, and resets some others."""
+    if not text.strip():
+        return options
+    base = options._replace(**{name: AllocatorOptions._field_defaults[name] for name in _RESET_BY_A_CHANGE})
+    return _apply(base, caller, text, {key: (_PARSERS | _WITHOUT_EFFECT)[key] for key in _CHANGEABLE})
+
+
+def _apply(
+    base: AllocatorOptions, variable: str, text: str, parsers: dict[str, Callable[[str], Any]]
+) -> AllocatorOptions:
     try:
-        values = _read_pairs("".join(text.split()))
+        values: dict[str, Any] = {
+            "large_segment_size_mb": base.large_segment_size,
+            "expandable_segments": base.expandable_segments,
+            "pin_memory_expandable_segments": base.pin_memory_expandable_segments,
+        } | _read_pairs("".join(text.split()), parsers)
         _check_together(values)
     except ValueError as error:
         raise ConfigError(f"{variable}={text[:200]!r}: {error}") from None
@@ -148,12 +179,11 @@ def parse_options(variable: str, text: str) -> AllocatorOptions:
         idle += [key for key in values if key.startswith("pinned_max_")]
     for key in idle:
         warnings.warn(f"{variable}: {key} is accepted but has no effect here", ConfigWarning, stacklevel=2)
-    values.setdefault("max_non_split_rounding_mb", values.get("large_segment_size_mb", 20 * MIB))
-    return AllocatorOptions(**{key.removesuffix("_mb").removesuffix("_kb"): value for key, value in values.items()})
+    values.setdefault("max_non_split_rounding_mb", values["large_segment_size_mb"])
+    return base._replace(**{key.removesuffix("_mb").removesuffix("_kb"): value for key, value in values.items()})
 
 
-def _read_pairs(text: str) -> dict[str, Any]:
-    parsers = _PARSERS | _WITHOUT_EFFECT
+def _read_pairs(text: str, parsers: dict[str, Callable[[str], Any]]) -> dict[str, Any]:
     values = {}
     position = 0
     while position < len(text):
@@ -174,7 +204,7 @@ def _read_pairs(text: str) -> dict[str, Any]:
 
 
 def _check_together(values: dict[str, Any]) -> None:
-    segment = values.get("large_segment_size_mb", 20 * MIB)
+    segment = values["large_segment_size_mb"]
     for key in ("max_split_size_mb", "max_non_split_rounding_mb"):
         if values.get(key, segment) < segment:
             raise ValueError(f"{key} must be at least large_segment_size_mb, which is {segment // MIB}")

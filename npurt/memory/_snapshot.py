@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import pickle
 from collections import deque
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from npurt._outputs import OutputKind, check_output
 from npurt.driver import CallStack, Site
 from npurt.memory._blocks import FREE, HOLE, USED, Block, Pool
 
@@ -29,6 +32,13 @@ class History:
 
     def note_block(self, action: str, block: Block) -> None:
         self.note(action, block.pool, block.requested, block.site, addr=block.address)
+
+
+def write_snapshot(path: str | os.PathLike[str], snapshot: dict[str, Any]) -> None:
+    """Write a snapshot, whose first key is "segments", unless the file holds something of another kind."""
+    check_output(path, OutputKind("a memory snapshot", rb"\x80[\x02-\x05](\x95.{8})?\}.{2,8}segments"))
+    with open(os.fspath(path), "wb") as file:
+        pickle.dump(snapshot, file, protocol=4)
 
 
 def describe_segments(device: int, pools: Iterable[Pool], is_expandable: bool) -> list[dict[str, Any]]:

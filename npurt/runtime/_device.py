@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import numbers
 import os
-import pickle
 import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from npurt._outputs import OutputKind, check_output
 from npurt._threads import uninterruptible
 from npurt.engine import DeviceState, call_site, current_runtime, mark_synchronized, wait_until
-from npurt.memory import DeviceAllocator, summarize_memory
+from npurt.memory import DeviceAllocator, summarize_memory, write_snapshot
 from npurt.runtime._arguments import (
     ShapeLike,
     as_dtype,
@@ -338,11 +336,8 @@ class Device:
             FileExistsError: The file holds something other than a snapshot. It is left as it is.
             OSError: The file cannot be written.
         """
-        check_output(path, OutputKind("a memory snapshot", rb"\x80[\x02-\x05](\x95.{8})?\}.{2,8}segments"))
         traces = [*([] for _ in range(self.index)), list(self._allocator().history.entries)]
-        snapshot = {"segments": self.memory_snapshot(), "device_traces": traces}
-        with open(os.fspath(path), "wb") as file:
-            pickle.dump(snapshot, file, protocol=4)
+        write_snapshot(path, {"segments": self.memory_snapshot(), "device_traces": traces})
 
     def empty_cache(self) -> None:
         """Give the allocator's cached memory back to the driver.
