@@ -9,8 +9,15 @@ from npurt.pytorch._launch import Launch, plain
 from npurt.pytorch._patches import device_index
 from npurt.pytorch._random import Generator, captured_draws, default_generators
 from npurt.pytorch._registration import new_library, overload
-from npurt.pytorch._storage import borrow_storage, empty_tensor, memory_of
-from npurt.pytorch._streams import current, get_stream, next_stream_id
+from npurt.pytorch._storage import borrow_storage, empty_tensor, memory_of, new_storage
+from npurt.pytorch._streams import (
+    check_stream_id,
+    create_external_stream,
+    current,
+    find_stream,
+    get_stream,
+    next_stream_id,
+)
 
 __all__ = [
     "NPU",
@@ -18,15 +25,19 @@ __all__ = [
     "Launch",
     "borrow_storage",
     "captured_draws",
+    "check_stream_id",
+    "create_external_stream",
     "current",
     "default_generators",
     "device_index",
     "empty_tensor",
     "event_of",
+    "find_stream",
     "get_stream",
     "install",
     "memory_of",
     "new_library",
+    "new_storage",
     "next_stream_id",
     "overload",
     "plain",

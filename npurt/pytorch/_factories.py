@@ -79,8 +79,18 @@ def resize_to(tensor: Any, size: Sequence[int], stride: Sequence[int]) -> None:
     set_(tensor, tensor.untyped_storage(), tensor.storage_offset(), size, stride)
 
 
+def is_resizable(storage: Any) -> bool:
+    """Return whether an npu storage owns its memory, if it has any. A slice or an import by DLPack does not."""
+    memory: Memory | None = getattr(storage, "_npurt", None)
+    return not storage.nbytes() or (memory is not None and memory.home is not None)
+
+
 def resize_storage(storage: Any, nbytes: int) -> None:
     """Give a storage other memory, with the contents that fit. Its views follow, as FSDP expects."""
+    if not is_resizable(storage):
+        raise RuntimeError(
+            "Trying to resize storage that is not resizable, since it borrows its memory; clone it first"
+        )
     stream = get_stream(storage.device.index)
     replacement = new_storage(stream, nbytes)
     old: Memory | None = getattr(storage, "_npurt", None)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from npurt.pytorch._factories import resize_storage
+from npurt.pytorch._accelerator import patch_accelerator
+from npurt.pytorch._factories import is_resizable, resize_storage
 from npurt.pytorch._guard import displaced_errors
 from npurt.pytorch._launch import plain
+from npurt.pytorch._layouts import refuse_other_layouts
 from npurt.pytorch._random import Generator
 from npurt.pytorch._storage import new_storage, npu_device
 from npurt.pytorch._streams import current, get_stream
@@ -29,6 +34,26 @@ def device_index(device: Any = None) -> int:
     return index
 
 
+def _new_npu_storage(index: int, size: Any = 0, sequence: Any = None) -> Any:
+    """Serve `UntypedStorage(...)`, whose one positional argument is a size or else a sequence of bytes."""
+    if sequence is not None or not isinstance(size, numbers.Integral):
+        values = list(size if sequence is None else sequence)
+        return torch.tensor(values, dtype=torch.uint8, device=npu_device(index)).untyped_storage()
+    if int(size) < 0:
+        raise RuntimeError(f"a storage cannot have {size} bytes")
+    return new_storage(get_stream(index), int(size))
+
+
+def _host_only(method: Callable[..., object], refusal: str) -> Callable[..., object]:
+    @functools.wraps(method)
+    def call(storage: Any, *args: Any, **kwargs: Any) -> object:
+        if storage.device.type == "npu":
+            raise NotImplementedError(refusal)
+        return method(storage, *args, **kwargs)
+
+    return call
+
+
 def _patch_storages() -> None:
     """Making or resizing a storage asks the device's C++ allocator. There is none, so it would be a segfault."""
     kind, native = torch.UntypedStorage, torch._C.StorageBase
@@ -38,11 +63,7 @@ def _patch_storages() -> None:
             return native.__new__(cls, *args, **options)
         if torch.device(device).type != "npu":
             return native.__new__(cls, *args, device=device, **options)
-        if args and not isinstance(args[0], int):
-            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
-        if args and args[0] < 0:
-            raise RuntimeError(f"a storage cannot have {args[0]} bytes")
-        return new_storage(get_stream(device_index(device)), args[0] if args else 0)
+        return _new_npu_storage(device_index(device), *args, **options)
 
     @plain
     def resize_(self: Any, nbytes: int) -> Any:
@@ -53,8 +74,22 @@ def _patch_storages() -> None:
         return self
 
     kind.__new__, kind.resize_ = new, resize_
-    kind.resizable = lambda self: self.device.type == "npu" or native.resizable(self)
+    kind.resizable = lambda self: is_resizable(self) if self.device.type == "npu" else native.resizable(self)
     kind.new = lambda self: kind(0, device=self.device)
+    unshared = "the simulator cannot share an npu tensor with another process; send tensor.cpu()"
+    kind._share_fd_cpu_ = _host_only(kind._share_fd_cpu_, unshared)
+    kind._share_filename_cpu_ = _host_only(kind._share_filename_cpu_, unshared)
+    kind._byteswap = _host_only(kind._byteswap, "the host cannot swap the bytes of an npu storage; swap storage.cpu()")
+
+
+def _patch_dlpack() -> None:
+    """torch knows its own DLPack code for the device only under the name "privateuse1"."""
+    native = torch.Tensor.__dlpack_device__
+
+    def __dlpack_device__(tensor: Any) -> Any:
+        return (torch.utils.dlpack.DLDeviceType.kDLExtDev, tensor.get_device()) if tensor.is_npu else native(tensor)
+
+    torch.Tensor.__dlpack_device__ = __dlpack_device__
 
 
 def _patch_backward() -> None:
@@ -96,5 +131,8 @@ def apply_patches() -> None:
     _alias_submodules()
     _patch_storages()
     _patch_backward()
+    _patch_dlpack()
+    patch_accelerator()
+    refuse_other_layouts()
     torch.Generator = Generator
     torch.Tensor.npu = _to_npu

@@ -7,7 +7,7 @@ import struct
 import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -61,10 +61,8 @@ class Generator(HostGenerator, metaclass=_AnyGenerator):
         return self._device
 
     def manual_seed(self, seed: int) -> Generator:
-        self._seed, self._offset = (
-            HostGenerator().manual_seed(seed).initial_seed(),
-            0,
-        )  # it checks the seed as torch does
+        super().manual_seed(seed)  # it checks the seed, and wraps a negative one around
+        self._seed, self._offset = super().initial_seed(), 0
         return self
 
     def seed(self) -> int:
@@ -77,8 +75,8 @@ class Generator(HostGenerator, metaclass=_AnyGenerator):
         return self._offset
 
     def set_offset(self, offset: int) -> Generator:
-        if offset % _STEP:
-            raise RuntimeError(f"offset must be a multiple of {_STEP}")
+        if offset % _STEP or not 0 <= offset < 1 << 64:
+            raise RuntimeError(f"offset must be a multiple of {_STEP} that fits in 64 unsigned bits, not {offset}")
         self._offset = offset
         return self
 
@@ -95,6 +93,11 @@ class Generator(HostGenerator, metaclass=_AnyGenerator):
 
     def clone_state(self) -> Generator:
         return Generator(self._device).set_state(self.get_state())
+
+    def graphsafe_get_state(self, *args: Any) -> NoReturn:
+        raise NotImplementedError("simulated generators cannot share a state; use get_state() and set_state()")
+
+    graphsafe_set_state = graphsafe_get_state
 
     def advance(self, operators: int) -> tuple[int, int]:
         """Skip the numbers of some operators, and return the seed and offset from before."""

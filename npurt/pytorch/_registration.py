@@ -88,6 +88,7 @@ def register_kernels() -> None:
         "copy_": _copy.copy_,
         "_to_copy": _copy.to_copy,
         "record_stream": _record_stream,
+        "_lazy_clone": torch.clone,  # copy-on-write needs a C++ allocator, so the copy is made at once
         "native_dropout": _composites.native_dropout,
     }
     for name, kernel in own.items():

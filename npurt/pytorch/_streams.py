@@ -11,7 +11,7 @@ from npurt._threads import critical
 from npurt.driver import DriverEvent, Label, format_site
 from npurt.engine import Runtime, StreamState, call_site, current_runtime
 from npurt.pytorch._reuse import hazards_of
-from npurt.runtime import Device, Stream
+from npurt.runtime import Device, Stream, device_count
 
 POOL_SIZE = 32
 """As in torch_npu, streams are never destroyed: a device hands out this many of each priority in turn."""
@@ -40,8 +40,11 @@ current = Current()
 class TorchStream:
     """One of torch's streams. Like a hardware stream, it blocks the host once about 2,000 operations are waiting."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, number: int) -> None:
         self.stream = stream
+        self.is_high_priority = POOL_SIZE < number <= 2 * POOL_SIZE
+        self.is_external = number > 2 * POOL_SIZE
+        self.handle = stream._state.handle.native_handle
         self.state: StreamState = stream._state
         self.running = threading.Lock()
         """Held while one of torch's kernels runs for it."""
@@ -63,14 +66,23 @@ class _StreamTable(dict[tuple[int, int], TorchStream]):
 
     def __init__(self, runtime: Runtime | None) -> None:
         self.runtime = runtime
+        self.external_numbers = itertools.count(2 * POOL_SIZE + 1)
         self.counters: defaultdict[tuple[int, bool], itertools.count[int]] = defaultdict(itertools.count)
 
     def __missing__(self, key: tuple[int, int]) -> TorchStream:
         index, number = key
         if not 0 <= number <= 2 * POOL_SIZE:
-            raise RuntimeError(f"there is no stream with id {number} on npu:{index}; make one with torch.npu.Stream()")
+            raise _unknown_stream(index, number)
+        return self.create(index, number)
+
+    def create(self, index: int, number: int) -> TorchStream:
         device, name = Device(index), f"{number}, made at {os.path.basename(format_site(call_site()))}"
-        return self.setdefault(key, TorchStream(device.create_stream(name) if number else device.default_stream))
+        stream = device.create_stream(name) if number else device.default_stream
+        return self.setdefault((index, number), TorchStream(stream, number))
+
+
+def _unknown_stream(index: int, number: int) -> RuntimeError:
+    return RuntimeError(f"there is no stream with id {number} on npu:{index}; make one with torch.npu.Stream()")
 
 
 _table = _StreamTable(None)
@@ -103,6 +115,29 @@ def next_stream_id(device: int, *, is_high_priority: bool = False) -> int:
     number = 1 + POOL_SIZE * is_high_priority + next(table.counters[device, is_high_priority]) % POOL_SIZE
     get_stream(device, number)
     return number
+
+
+def create_external_stream(device: int) -> TorchStream:
+    """Make a stream that is not of the pool, as a program does through the vendor's runtime."""
+    table = _current_table()
+    return table.create(device, next(table.external_numbers))
+
+
+def check_stream_id(device: int, stream_id: int) -> None:
+    """Raise unless these numbers are those of a default stream, or of one that has been handed out."""
+    if (device, stream_id) not in _current_table() and (stream_id or not 0 <= device < device_count()):
+        raise _unknown_stream(device, stream_id)
+
+
+def find_stream(handle: int) -> tuple[int, int]:
+    """Return the device and the number of the stream that has a native handle."""
+    for key, stream in list(_current_table().items()):
+        if stream.handle == handle:
+            return key
+    raise RuntimeError(
+        f"{handle!r} is not the handle of a simulated stream; take one from Stream.npu_stream, or from "
+        "torch.npu.npurt().npuStreamCreate"
+    )
 
 
 def wait_for_running_kernels() -> None:

@@ -9,6 +9,7 @@ import torch  # noqa: E402
 
 from npurt.pytorch import install as _install  # noqa: E402
 from torch_npu import npu  # noqa: E402
+from torch_npu.utils import get_storage_size as get_storage_size  # noqa: E402
 
 __version__ = torch.__version__.partition("+")[0]
 

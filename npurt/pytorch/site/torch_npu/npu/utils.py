@@ -5,10 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import torch
+
 import npurt
 from npurt.pytorch import current, device_index
+from torch_npu.npu._properties import get_soc_version as get_soc_version
 
 __all__ = [
+    "_get_device_index",
     "current_device",
     "device",
     "device_count",
@@ -21,6 +25,14 @@ __all__ = [
 ]
 
 _CANN_VERSION, _DRIVER_VERSION = "8.5.0", "25.5.0"
+
+
+def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
+    if allow_cpu and str(device).partition(":")[0] == "cpu":
+        return -1
+    if not optional and device in (None, "npu", torch.device("npu")):
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
+    return device_index(device)
 
 
 def is_available() -> bool:
@@ -74,6 +86,11 @@ class device_of(device):
 
     def __init__(self, obj: Any) -> None:
         super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def is_support_inf_nan() -> bool:
+    """Return true, since every chip that can be simulated overflows to infinity instead of saturating."""
+    return True
 
 
 def get_cann_version(module: str = "CANN") -> str:
