@@ -12,6 +12,8 @@ from npurt.pytorch._reuse import record_stream
 from npurt.pytorch._storage import HOST, memory_of, pinned_memory_of
 from npurt.pytorch._streams import get_stream
 
+_OVERLAPS_ITSELF = 1
+
 
 def copy_(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, torch.Tensor):
@@ -22,6 +24,11 @@ def copy_(target: Any, source: Any, non_blocking: bool = False) -> Any:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if target.is_meta or not target.numel():
         return target
+    if 0 in target.stride() and torch._debug_has_internal_overlap(target) == _OVERLAPS_ITSELF:
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+            "location. Please clone() the tensor before performing the operation."
+        )
     if source.is_cpu or target.is_cpu:
         _copy_with_host(target, source, non_blocking)
     else:
@@ -36,7 +43,9 @@ def _copy_on_devices(target: Any, source: Any) -> None:
         stream.stream.wait(other.stream)
     launch, memory = Launch(stream), memory_of(target)
     values = launch.read(source, memory_of(source))
-    launch.queue("copy_", launch.write(target, memory).copy_, values, is_copy=True)
+    into = launch.write(target, memory)
+    launch.check_overlap()
+    launch.queue("copy_", into.copy_, values, is_copy=True)
     if other is not stream:
         other.stream.wait(stream.stream)
         record_stream(memory, stream.state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -12,8 +12,9 @@ from npurt.engine import IndexedSpan, wait_for_result
 from npurt.pytorch._copy import copy_
 from npurt.pytorch._factories import resize_to
 from npurt.pytorch._indexing import has_few_indices, note_indices
+from npurt.pytorch._kernel import compute, own_views
 from npurt.pytorch._launch import Launch, plain
-from npurt.pytorch._plan import Plan, make_plan, map_items
+from npurt.pytorch._plan import Plan, make_plan, map_items, tensors_in
 from npurt.pytorch._random import reserve_numbers
 from npurt.pytorch._schema import Schema
 from npurt.pytorch._storage import HOST, Memory, memory_of, new_tensor
@@ -40,7 +41,9 @@ def dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         device = _device_of(schema, named)
-        entry = _plans[key] = make_plan(schema, named), device
+        entry = make_plan(schema, named), device
+        if entry[0] is not None or schema.is_data_dependent:  # a bad call shares its key with good ones
+            _plans[key] = entry
     plan, device = entry
     stream = get_stream(current.device if device is None else device)
     results = _run_now(schema, stream, named) if plan is None else _queue(schema, plan, stream, named)
@@ -70,11 +73,10 @@ def _describe(schema: Schema, value: Any) -> object:
 
 def _device_of(schema: Schema, named: dict[str, Any]) -> int | None:
     """Return the one NPU that a call's arguments are on. A CPU tensor may join them only as a scalar or an index."""
-    tensors = [item for value in named.values() for item in (value if type(value) is list else [value])]
     devices = {
-        item.device
-        for item in tensors
-        if isinstance(item, Tensor) and not (item.is_cpu and (schema.takes_host_tensors or not item.dim()))
+        tensor.device
+        for tensor in tensors_in(named)
+        if not (tensor.is_cpu and (schema.takes_host_tensors or not tensor.dim()))
     }
     for name in schema.written:
         if isinstance(named.get(name), Tensor):
@@ -108,8 +110,12 @@ def _on_host(schema: Schema, launch: Launch, named: dict[str, Any]) -> tuple[dic
             before.append(
                 functools.partial(note_indices, indexed.touched, whole.address, layout, schema.find_indices, arguments)
             )
+        elif name == "self" and schema.scales_self and named.get("beta") == 0:  # as in BLAS, it is then not read
+            arguments[name] = torch.zeros((), dtype=value.dtype, device=HOST).expand(value.shape)
         else:
             arguments[name] = _argument(schema, launch, name, value)
+    if schema.refuses_overlap:
+        launch.check_overlap()
     if schema.is_random:
         make_generator = reserve_numbers(named.get("generator"), launch.stream.state)
         before.append(lambda: arguments.update(generator=make_generator()))
@@ -143,7 +149,7 @@ def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any
             result, target = _new_result(launch, planned)
         results.append(result)
         targets.append(target)
-    launch.queue(schema.name, _compute, schema, arguments, before, targets)
+    launch.queue(schema.name, compute, schema, arguments, before, targets)
     return results
 
 
@@ -154,45 +160,6 @@ def _new_result(launch: Launch, layout: Layout) -> tuple[Any, Any]:
     memory: Memory = tensor.untyped_storage()._npurt
     launch.declare(memory, TensorSpan(memory, layout, 0), True)
     return tensor, shared_alias(memory.address, nbytes, size, stride, dtype, 0)
-
-
-def _compute(schema: Schema, arguments: dict[str, Any], before: list[Callable[[], None]], targets: list[Any]) -> None:
-    for step in before:
-        step()
-    values = _call_with_outs(schema, arguments) if schema.outs else schema.call(**arguments)
-    _store(targets, [values] if len(targets) == 1 else values or ())
-
-
-def _call_with_outs(schema: Schema, arguments: dict[str, Any]) -> Any:
-    """Call an `out=` kernel. Some resize their `out`, to use it as scratch space or to give it their own strides."""
-    outs = {name: arguments[name] for name in schema.outs if isinstance(arguments[name], Tensor)}
-    views = {name: out.detach() for name, out in outs.items()}
-    try:
-        values = schema.call(**arguments | views)
-        if all(views[name].stride() == out.stride() and views[name].shape == out.shape for name, out in outs.items()):
-            return values
-        views = {name: view.clone() for name, view in views.items()}
-    except RuntimeError as error:
-        if "not resizable" not in str(error):
-            raise
-        views = {name: out.clone() for name, out in outs.items()}
-        values = schema.call(**arguments | views)
-    _store(list(outs.values()), list(views.values()))
-    return values
-
-
-def _store(targets: Sequence[Any], values: Sequence[Any]) -> None:
-    for target, value in zip(targets, values, strict=True):
-        if type(target) is list:
-            _store(target, value)
-        elif target is None:
-            continue
-        elif value is not None and value.shape == target.shape:
-            target.copy_(value)
-        elif value is None or not value.numel():  # a by-product that the CPU's kernel does without
-            target.zero_()
-        elif target.numel():
-            target.copy_(value.reshape(target.shape))
 
 
 def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
@@ -206,7 +173,7 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
     def run() -> None:
         for step in before:
             step()
-        arguments.update({name: arguments[name].clone() for name in outs})
+        arguments.update(own_views(schema, arguments), **{name: arguments[name].clone() for name in outs})
         try:
             outcome.append(schema.call(**arguments))
         except Exception as error:
@@ -223,6 +190,8 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
     def upload(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
+        if value.layout is not torch.strided or value.is_quantized:
+            raise NotImplementedError(f"{schema.name}: the simulator has no sparse or quantized npu tensors")
         result = torch.empty_like(value, device=torch.device("npu", stream.state.device.index))
         return copy_(result, value, True)
 

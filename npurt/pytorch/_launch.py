@@ -117,6 +117,21 @@ class Launch:
         if memory.home is not self._state or memory.hazards or memory.needs_poison:
             self._notable.append((memory, span, is_write))
 
+    def check_overlap(self) -> None:
+        """Raise as torch does if what is written partly overlaps what is read. Like torch, pass strided views."""
+        for written in self._writes:
+            for read in self._reads:
+                if (
+                    read.allocation is written.allocation
+                    and (read.address, read.nbytes) != (written.address, written.nbytes)
+                    and read.address - written.nbytes < written.address < read.address + read.nbytes
+                    and all(isinstance(span, TensorSpan) and span.is_compact for span in (read, written))
+                ):
+                    raise RuntimeError(
+                        "unsupported operation: some elements of the input tensor and the written-to tensor refer to "
+                        "a single memory location. Please clone() the tensor before performing the operation."
+                    )
+
     def queue(self, name: str, function: Callable[..., object], *args: Any, is_copy: bool = False) -> Operation:
         """Queue `function(*args)`. It blocks only if the stream is full."""
         stream = self.stream

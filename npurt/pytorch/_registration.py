@@ -26,8 +26,8 @@ _METADATA_ONLY = (
     "set_.source_Tensor",
 )
 """A fallback cannot make views. The CPU's kernels can, since they never touch the elements."""
-_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
-"""torch's composite kernels for these would look for a vendor's, or break them into many small operators."""
+_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mode.values")
+"""torch's composite kernels for these would look for a vendor's, refuse the device, or break them into many small operators."""
 
 libraries: list[Any] = []
 """A registration lasts as long as its library object."""

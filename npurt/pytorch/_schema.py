@@ -14,15 +14,18 @@ _HIDDEN_WRITES = {
 }
 _TAKE_HOST_TENSORS = {"index", "index_put_", "index_put", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
 _UNTAGGED_DATA_DEPENDENT = {"nonzero", "masked_select"}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"}
+_SCALE_SELF = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
+_META_KERNEL_DIFFERS = {"_embedding_bag", "_embedding_bag_forward_only"}
 _OVERWRITE = ("fill", "zero", "copy", "masked_fill", "_foreach_zero", "_foreach_copy")
 
 
 class Schema:
-    """One overload of an ATen operator."""
+    """One overload of an operator. Making it raises `NotImplementedError` if the simulator cannot run that."""
 
     def __init__(self, op: Any) -> None:
         schema, tags = op._schema, op.tags
-        self.op = op
+        _check_supported(op)
         self.call = op._op
         self.name: str = schema.name.removeprefix("aten::")
         self.names: list[str] = [argument.name for argument in schema.arguments]
@@ -46,7 +49,27 @@ class Schema:
         """Whether the results' layouts are the same whatever the values of its floats."""
         self.accumulates = is_elementwise and not self.is_random and not self.name.startswith(_OVERWRITE)
         """Whether it is sure to read all of an argument that it updates in place."""
+        self.resizable = self.outs if is_elementwise else self.written
+        """The arguments whose layout its kernel might change."""
+        is_safe = (
+            torch.Tag.pointwise in tags or torch.Tag.reduction in tags or self.name in {*_PRODUCTS, "cat", "fill_"}
+        )
+        self.allows_trial = is_safe and op.namespace == "aten" and not (self.is_random or self.is_data_dependent)
+        """Whether its kernel takes ones for any tensor, and fails only as it would with other values."""
+        self.meta_kernel_differs = self.name in _META_KERNEL_DIFFERS
+        """Whether that describes by-products other than those which the CPU's backward kernel needs."""
+        self.refuses_overlap = torch.Tag.pointwise in tags and bool(self.written)
+        self.scales_self = self.name in _SCALE_SELF and op.namespace == "aten"
         self.find_indices = FINDERS.get(self.name)
+
+
+def _check_supported(op: Any) -> None:
+    if "c10d" in op.namespace:
+        raise NotImplementedError(f"{op.name()}: the simulator has no collectives of npu tensors; move them to the CPU")
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
+        raise NotImplementedError(f"{op.name()} has no kernel for the CPU, with which the simulator would run it")
+    if any(result.alias_info and not result.alias_info.is_write for result in op._schema.returns):
+        raise NotImplementedError(f"{op.name()} returns a view, so it needs a kernel of its own for PrivateUse1")
 
 
 def _argument_behind(result: Any, schema: Any) -> str | None:

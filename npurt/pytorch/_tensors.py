@@ -65,6 +65,11 @@ class TensorSpan(Span):
         return self.layout.itemsize
 
     @property
+    def is_compact(self) -> bool:
+        """Whether it has elements, which fill its bytes and do not share any."""
+        return self.layout.is_dense and 0 < self.nbytes == math.prod(self.layout.size) * self.layout.itemsize
+
+    @property
     def strides(self) -> Sequence[int]:
         """In bytes."""
         return [step * self.layout.itemsize for step in self.layout.stride]
