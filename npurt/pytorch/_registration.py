@@ -27,7 +27,7 @@ _METADATA_ONLY = (
 )
 """A fallback cannot make views. The CPU's kernels can, since they never touch the elements."""
 _WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mode.values")
-"""torch's composite kernels for these would look for a vendor's, refuse the device, or break them into many small operators."""
+"""torch's composite kernels for these would look for a vendor's, refuse the device, or run many small operators."""
 
 libraries: list[Any] = []
 """A registration lasts as long as its library object."""

@@ -78,12 +78,16 @@ class TensorSpan(Span):
         return f"{list(self.layout.size)} {self.layout.dtype}"
 
 
+_shared_storage = functools.lru_cache(maxsize=1 << 12)(storage_at)
+"""Kernels notice that their arguments overlap only if those have one storage."""
+
+
 def new_alias(
     address: int, nbytes: int, size: tuple[int, ...], stride: tuple[int, ...], dtype: Any, offset: int
 ) -> Any:
     """Return a CPU tensor in the storage at `address`. It keeps nothing alive, which is the engine's job."""
     tensor = torch.empty(0, dtype=dtype, device=HOST)
-    set_storage(tensor, storage_at(address, HOST, nbytes), offset, size, stride)
+    set_storage(tensor, _shared_storage(address, HOST, nbytes), offset, size, stride)
     return tensor
 
 
