@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from npurt.engine import after_crash, skip_folders, wording
+from npurt.pytorch._autocast import register_autocast
 from npurt.pytorch._guard import install_guard
 from npurt.pytorch._patches import apply_patches
 from npurt.pytorch._pinned import register_pinned_memory
@@ -28,6 +29,7 @@ def install(device_module: ModuleType) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     install_guard()
     register_kernels()
+    register_autocast()
     register_pinned_memory()
     apply_patches()
     after_crash.add(wait_for_running_kernels)

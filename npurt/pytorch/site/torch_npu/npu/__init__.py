@@ -3,9 +3,11 @@
 from collections.abc import Callable as _Callable
 
 from torch_npu.npu import _runtime_api
+from torch_npu.npu import amp as amp
 from torch_npu.npu._hardware_only import *  # noqa: F403
 from torch_npu.npu._legacy import *  # noqa: F403
 from torch_npu.npu._properties import *  # noqa: F403
+from torch_npu.npu.autocast_utils import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
 from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
