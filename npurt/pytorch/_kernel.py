@@ -14,8 +14,17 @@ def compute(schema: Schema, arguments: dict[str, Any], before: list[Callable[[],
     """Run an operator on CPU tensors. `targets` has, for each result, where it goes, or `None`."""
     for step in before:
         step()
+    if schema.statistics:
+        arguments = arguments | _statistics_for_cpu(schema, arguments)
     values = _call_with_own_views(schema, arguments) if schema.resizable else schema.call(**arguments)
     _store(targets, [values] if len(targets) == 1 else values or ())
+
+
+def _statistics_for_cpu(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Devices save a normalization's statistics in at least float32. The CPU wants them in its parameters' dtype."""
+    models = (arguments.get(name) for name in ("weight", "bias", "running_mean", "input"))
+    dtype = next(model.dtype for model in models if model is not None)
+    return {name: arguments[name].to(dtype) for name in schema.statistics if arguments.get(name) is not None}
 
 
 def own_views(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,18 @@ _METADATA_ONLY = (
     "set_.source_Tensor",
 )
 """A fallback cannot make views. The CPU's kernels can, since they never touch the elements."""
-_WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mode.values")
+_WHOLE = (
+    "convolution",
+    "convolution_backward",
+    "native_layer_norm",
+    "native_group_norm",
+    "silu_backward",
+    "mish_backward",
+    "addr",
+    "addr.out",
+    "mode.values",
+    "conj_physical_",
+)
 """torch's composite kernels for these would look for a vendor's, refuse the device, or run many small operators."""
 
 libraries: list[Any] = []

@@ -17,6 +17,7 @@ _UNTAGGED_DATA_DEPENDENT = {"nonzero", "masked_select"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"}
 _SCALE_SELF = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
 _META_KERNEL_DIFFERS = {"_embedding_bag", "_embedding_bag_forward_only"}
+_STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 _OVERWRITE = ("fill", "zero", "copy", "masked_fill", "_foreach_zero", "_foreach_copy")
 
 
@@ -60,6 +61,8 @@ class Schema:
         """Whether that describes by-products other than those which the CPU's backward kernel needs."""
         self.refuses_overlap = torch.Tag.pointwise in tags and bool(self.written)
         self.scales_self = self.name in _SCALE_SELF and op.namespace == "aten"
+        self.statistics = [name for name in self.names if name in _STATISTICS and self.name.endswith("norm_backward")]
+        """The arguments that are a normalization's saved means and deviations."""
         self.find_indices = FINDERS.get(self.name)
 
 
