@@ -190,8 +190,8 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
     def upload(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if value.layout is not torch.strided or value.is_quantized:
-            raise NotImplementedError(f"{schema.name}: the simulator has no sparse or quantized npu tensors")
+        if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+            raise NotImplementedError(f"{schema.name}: a simulated NPU has no sparse, quantized or nested tensors")
         result = torch.empty_like(value, device=torch.device("npu", stream.state.device.index))
         return copy_(result, value, True)
 

@@ -97,7 +97,7 @@ shared_alias = functools.lru_cache(maxsize=1 << 13)(new_alias)
 
 def alias_of(tensor: Any, memory: Memory, layout: Layout, offset: int) -> Any:
     """Return the CPU tensor that a kernel gets for an npu or pinned one."""
-    is_conjugate, is_negative = tensor.is_conj(), tensor.is_neg()
+    is_conjugate, is_negative = layout.dtype.is_complex and tensor.is_conj(), tensor.is_neg()
     make = new_alias if is_conjugate or is_negative else shared_alias
     alias = make(memory.address, memory.nbytes, layout.size, layout.stride, layout.dtype, offset)
     if is_conjugate or is_negative:

@@ -95,6 +95,16 @@ def test_an_optimizer_s_fast_path_agrees_with_the_cpu(name, path):
     torch.testing.assert_close(train("npu", *arguments, **{path: True}), train("cpu", *arguments, **{path: True}))
 
 
+@torch.no_grad()
+def test_an_encoder_evaluates_a_padded_batch():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval(), torch.randn(2, 3, 8)
+    is_padding = torch.tensor([[False, False, True], [False, False, False]])
+    expected = model(x, src_key_padding_mask=is_padding)
+    on_npu = nn.TransformerEncoder(layer, 1).eval().npu()
+    torch.testing.assert_close(on_npu(x.npu(), src_key_padding_mask=is_padding.npu()).cpu(), expected)
+
+
 def test_the_host_waits_when_it_is_far_ahead_of_a_stream():
     x, queued, total = torch.zeros(1, device="npu"), [], 3000
     stream, is_waiting = get_stream(0), threading.Event()

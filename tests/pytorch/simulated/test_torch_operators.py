@@ -135,7 +135,16 @@ def test_custom_operators_are_checked_by_their_schemas(custom, side):
         custom.twice(x)
 
 
-def test_what_cannot_be_simulated_is_refused(custom):
-    for call, message in (custom.nowhere, "no kernel"), (custom.head, "a view"), (torch.Tensor.to_sparse, "sparse"):
-        with pytest.raises(NotImplementedError, match=message):
-            call(ones(3))
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: torch.ops.custom.nowhere(x), "no kernel for the CPU"),
+        (lambda x: torch.ops.custom.head(x), "returns a view"),
+        (torch.Tensor.to_sparse, "sparse"),
+        (lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), "quantized"),
+    ],
+    ids=["no kernel", "view", "sparse", "quantized"],
+)
+def test_what_cannot_be_simulated_is_refused(custom, call, message):
+    with pytest.raises(NotImplementedError, match=message):
+        call(ones(3))
