@@ -187,7 +187,8 @@ class Capture:
             waits = [event for event in events if event is not None and event.timestamp.stream is not stream]
             captured = copy.copy(operation)
             captured.stream, captured.after = stream, None
-            captured.label, captured.clock = operation.make_label(stream.position + 1), stream.clock
+            operation.label = captured.label = operation.make_label(stream.position + 1)
+            captured.clock = stream.clock
             for event in waits:
                 captured.clock = stream.clock_after(event.timestamp, captured.clock)
             operation.later_failures = source.runtime.failures.end
