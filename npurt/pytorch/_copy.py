@@ -18,8 +18,8 @@ _OVERLAPS_ITSELF = 1
 def copy_(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(source, torch.Tensor):
         source = torch.tensor(source, device=HOST, dtype=target.dtype)
-    if source.shape != target.shape:
-        source = source.expand(target.shape)
+    if source.size() != target.size():  # a lazy module's parameter refuses `shape`
+        source = source.expand(target.size())
     if source.is_meta and not target.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if target.is_meta or not target.numel():
