@@ -3,6 +3,7 @@
 Only the `torch_npu` package in `site/` imports this, and only `npurt simulate` puts that on the path.
 """
 
+from npurt.pytorch._graph import Graph, graph_pool_handle, prepare_for_capture
 from npurt.pytorch._guard import NPU, event_of
 from npurt.pytorch._install import install
 from npurt.pytorch._launch import Launch, plain
@@ -22,6 +23,7 @@ from npurt.pytorch._streams import (
 __all__ = [
     "NPU",
     "Generator",
+    "Graph",
     "Launch",
     "borrow_storage",
     "captured_draws",
@@ -34,6 +36,7 @@ __all__ = [
     "event_of",
     "find_stream",
     "get_stream",
+    "graph_pool_handle",
     "install",
     "memory_of",
     "new_library",
@@ -41,4 +44,5 @@ __all__ = [
     "next_stream_id",
     "overload",
     "plain",
+    "prepare_for_capture",
 ]

@@ -9,6 +9,7 @@ import torch
 
 from npurt.engine import after_crash, skip_folders, wording
 from npurt.pytorch._autocast import register_autocast
+from npurt.pytorch._graph import patch_accelerator_graph
 from npurt.pytorch._guard import install_guard
 from npurt.pytorch._patches import apply_patches
 from npurt.pytorch._pinned import register_pinned_memory
@@ -30,6 +31,7 @@ def install(device_module: ModuleType) -> None:
     install_guard()
     register_kernels()
     register_autocast()
+    patch_accelerator_graph()
     register_pinned_memory()
     apply_patches()
     after_crash.add(wait_for_running_kernels)

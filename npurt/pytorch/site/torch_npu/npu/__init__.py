@@ -8,6 +8,7 @@ from torch_npu.npu._hardware_only import *  # noqa: F403
 from torch_npu.npu._legacy import *  # noqa: F403
 from torch_npu.npu._properties import *  # noqa: F403
 from torch_npu.npu.autocast_utils import *  # noqa: F403
+from torch_npu.npu.graphs import *  # noqa: F403
 from torch_npu.npu.memory import *  # noqa: F403
 from torch_npu.npu.npu_config import *  # noqa: F403
 from torch_npu.npu.random import *  # noqa: F403
