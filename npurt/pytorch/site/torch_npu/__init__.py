@@ -8,7 +8,13 @@ def _autoload() -> None:
 import torch  # noqa: E402
 
 from npurt.pytorch import install as _install  # noqa: E402
-from torch_npu import npu  # noqa: E402
+from torch_npu import (  # noqa: E402, F401
+    distributed,
+    npu,  # noqa: E402
+    optim,
+    profiler,
+)
+from torch_npu._operators import *  # noqa: E402, F403
 from torch_npu.utils import get_storage_size as get_storage_size  # noqa: E402
 
 __version__ = torch.__version__.partition("+")[0]
