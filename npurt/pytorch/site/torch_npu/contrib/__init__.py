@@ -1,0 +1,1 @@
+"""`transfer_to_npu`, which takes effect when it is imported."""
