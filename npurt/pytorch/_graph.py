@@ -16,7 +16,7 @@ from npurt.engine import Allocation, Operation, Owner, call_site, warn_at
 from npurt.pytorch._launch import Launch
 from npurt.pytorch._random import CapturedDraws, captured_draws
 from npurt.pytorch._streams import TorchStream, current, get_stream
-from npurt.runtime import Device
+from npurt.runtime import Device, poison_now
 from npurt.runtime import Graph as EngineGraph
 
 PoolHandle = tuple[int, int]
@@ -35,7 +35,12 @@ class _Pool:
         """What one graph allocated and another uses. It stays in place when its tensor goes, as on hardware."""
 
     def add(self, allocations: set[Allocation]) -> None:
-        self.allocations.update(allocation for allocation in allocations if allocation.is_live)
+        """Take in what a capture has allocated. Poison it, so that a result which no replay has computed shows."""
+        for allocation in list(allocations):
+            if allocation.is_live and allocation.device is not None and allocation.nbytes:
+                self.allocations.add(allocation)
+                if allocation.runtime.services.is_checked:
+                    poison_now(allocation.address, allocation.nbytes)
 
 
 _pools: weakref.WeakValueDictionary[PoolHandle, _Pool] = weakref.WeakValueDictionary()

@@ -62,6 +62,13 @@ def test_a_captured_training_step_with_dropout_trains_as_an_eager_one(main, side
     assert train(True) == train(False)
 
 
+def test_a_result_has_no_values_until_the_first_replay(x):
+    graph, y = capture(torch.neg, x)
+    assert y.cpu().isnan().all()
+    graph.replay()
+    assert y.tolist() == [-1, -1]
+
+
 def test_an_optimizer_that_counts_on_the_host_draws_a_warning(x):
     x.grad, optimizer = x.clone(), torch.optim.Adam([x])
     optimizer.step()
