@@ -43,14 +43,16 @@ class _Rank:
 class Job:
     """The ranks of one `npurt run`. Call `start` for each rank in order, then `supervise`, and always `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "npurt run") -> None:
+        self._name = name
+        """The command that messages start with."""
         self._ranks: list[_Rank] = []
         self._failed: list[_Rank] = []
         self._selector = selectors.DefaultSelector()
         self._store = LauncherStoreServer()
 
     def start(self, number: int, size: int, command: list[str], environment: dict[str, str]) -> None:
-        """Start rank `number` of `size`. `command` is "script" or "module", then its name, then its arguments."""
+        """Start rank `number` of `size`. `command` is "script", "module" or "program", its name and arguments."""
         store_socket, child_store_socket = socket.socketpair()
         report_socket, child_report_socket = socket.socketpair()
         with child_store_socket, child_report_socket:
@@ -119,13 +121,13 @@ class Job:
             self._selector.close()
         for rank in self._failed:
             if rank.report:
-                print(f"npurt run: rank {rank.number} failed:", file=sys.stderr)
+                print(f"{self._name}: rank {rank.number} failed:", file=sys.stderr)
                 print(rank.report[1:].decode(errors="replace"), end="", file=sys.stderr)
             else:
-                print(f"npurt run: rank {rank.number} {describe_exit(rank.process.returncode)}", file=sys.stderr)
+                print(f"{self._name}: rank {rank.number} {describe_exit(rank.process.returncode)}", file=sys.stderr)
         healthy = [rank.number for rank in stopped if rank not in self._failed]
         if healthy:
-            print(f"npurt run: stopped {format_ranks(healthy)}", file=sys.stderr)
+            print(f"{self._name}: stopped {format_ranks(healthy)}", file=sys.stderr)
 
     def _read_sockets(self, timeout: float) -> None:
         """Wait at most `timeout` seconds for a socket to be readable, and then read all that has arrived."""

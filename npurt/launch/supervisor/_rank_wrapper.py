@@ -1,6 +1,7 @@
-"""The program that `npurt run` starts for each rank. It runs the user's script as `python` would.
+"""The program that `npurt run` starts for each rank. It runs the user's script as `python` would, or becomes
+another program.
 
-Usage: `python _rank_wrapper.py REPORT_FD {script,module} TARGET [ARGUMENT...]`
+Usage: `python _rank_wrapper.py REPORT_FD {script,module,program} TARGET [ARGUMENT...]`
 
 It is run by path and imports only the standard library, so that the script is the first to import anything else.
 That is why it looks for npurt in `sys.modules`.
@@ -36,6 +37,19 @@ def _fail_on_lost_errors(pid: int) -> None:
         os._exit(1)
 
 
+def _become(program: str, arguments: list[str]) -> None:
+    """Replace this process by another program. No thread survives that, so Linux has to end it with the launcher."""
+    import ctypes
+    import signal
+
+    if sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(program, [program, *arguments])
+
+
 def _main(report_fd: int, kind: str, target: str, arguments: list[str]) -> None:
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         """Hand the traceback to the launcher, which prints causes before their consequences."""
@@ -47,6 +61,8 @@ def _main(report_fd: int, kind: str, target: str, arguments: list[str]) -> None:
             stream.write(text.encode(errors="backslashreplace"))
 
     os.set_inheritable(report_fd, False)
+    if kind == "program":
+        _become(target, arguments)
     threading.Thread(target=_die_with_launcher, args=(report_fd,), name="npurt parent watcher", daemon=True).start()
     atexit.register(_fail_on_lost_errors, os.getpid())  # registered first, so it runs last
     sys.excepthook = report
