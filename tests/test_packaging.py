@@ -17,6 +17,8 @@ def test_a_fresh_install_runs_the_example_from_elsewhere(tmp_path, way):
             assert {"npurt/py.typed", "npurt_acl/hccl.h", "npurt/testing/conformance/pytest.ini"} <= set(
                 wheel.namelist()
             )
+            site = [path for path in (ROOT / "npurt/pytorch/site").rglob("*") if "__pycache__" not in path.parts]
+            assert {str(path.relative_to(ROOT)) for path in site if path.is_file()} <= set(wheel.namelist())
     else:
         require(shutil.which("git") and (ROOT / ".git").exists(), "this is not a git checkout")
         source = f"git+file://{ROOT}"
@@ -25,3 +27,7 @@ def test_a_fresh_install_runs_the_example_from_elsewhere(tmp_path, way):
     run(PYTHON, "-m", "pip", "--python", python, "install", "--no-compile", source)
     shutil.copy(ROOT / "examples/allreduce.py", tmp_path)
     assert run_cleanly(python, "allreduce.py", cwd=tmp_path).count("0 8 16 24 32 40 48 56") == 8
+    assert "No module named 'torch_npu'" in run(python, "-c", "import torch_npu", status=1, cwd=tmp_path).stderr
+    assert "torch" not in run(PYTHON, "-m", "pip", "--python", python, "freeze").stdout
+    refusal = run(tmp_path / "venv/bin/npurt", "simulate", "allreduce.py", status=1, cwd=tmp_path).stderr
+    assert "has no torch and no cffi" in refusal

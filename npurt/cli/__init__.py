@@ -11,11 +11,18 @@ import sys
 from collections.abc import Sequence
 
 import npurt
-from npurt.cli import _bench, _conformance, _info, _run, _trace
+from npurt.cli import _bench, _conformance, _info, _run, _simulate, _trace
 
 __all__ = ["main"]
 
-_COMMANDS = {"run": _run, "info": _info, "trace": _trace, "bench": _bench, "conformance": _conformance}
+_COMMANDS = {
+    "run": _run,
+    "simulate": _simulate,
+    "info": _info,
+    "trace": _trace,
+    "bench": _bench,
+    "conformance": _conformance,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ from npurt.engine._hold import hold_stream
 from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
     after_crash,
+    after_exit,
     current_runtime,
     end_runtime,
     lost_at_exit,
@@ -66,6 +67,7 @@ __all__ = [
     "Touched",
     "Waitable",
     "after_crash",
+    "after_exit",
     "annotation",
     "call_site",
     "current_runtime",

@@ -27,6 +27,8 @@ lost_at_exit: list[NpurtError] = []
 """The errors that nobody had waited for at exit. `npurt run` fails the job if there are any."""
 after_crash: set[Callable[[], None]] = set()
 """Called at exit after an uncaught exception, once the peers have been told."""
+after_exit: list[Callable[[], None]] = []
+"""Called at every exit, once the runtime has ended and `lost_at_exit` is filled."""
 
 
 def current_runtime() -> Runtime:
@@ -90,6 +92,8 @@ def _at_exit() -> None:
     print_lost_errors(lost)
     while cause is not None and after_crash:
         after_crash.pop()()
+    for hook in after_exit:
+        hook()
 
 
 atexit.register(_at_exit)  # hooks run in reverse, so those that the program registers from now on can use npurt

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import cffi
 import torch
 
-from npurt.errors import NpurtError
+from npurt.errors import UnsupportedError
 from npurt.pytorch._reuse import record_stream
 from npurt.pytorch._storage import memory_at
 from npurt.pytorch._streams import current, get_stream, next_stream_id
@@ -63,6 +63,7 @@ _overrides: dict[str, tuple[_Method, Callable[..., object], bool]] = {}
 _events: dict[int, Event] = {}
 """By the handle that torch's event holds, which is its `event_id`."""
 _handles = itertools.count(1)
+_deferred_by_thread: dict[int, list[BaseException]] = {}
 _pending_error_probe = functools.partial(int)
 displaced_errors: list[BaseException] = []
 """Errors that were on their way through C++ when it called the guard, which had to take them to be able to run."""
@@ -223,17 +224,10 @@ def read_methods(header: str) -> dict[str, _Method]:
 def check_methods(methods: dict[str, _Method]) -> None:
     """Raise unless the header declares the methods as this module expects, with the destructor after them all."""
     if not methods or any(name.startswith("~") for name in list(methods)[:-1]):
-        raise _refusal("its device guard is not laid out as expected")
+        raise UnsupportedError("its device guard is not laid out as expected")
     for name, (expected, _, is_optional) in _overrides.items():
         if methods.get(name, expected if is_optional else None) != expected:
-            raise _refusal(f"its device guard's {name} is {methods.get(name, 'missing')}, and not {expected}")
-
-
-def _refusal(reason: str) -> NpurtError:
-    return NpurtError(
-        f"npurt cannot simulate an NPU under torch {torch.__version__}: {reason}. Install a release that the manual "
-        "lists, such as with `pip install torch==2.13.0`"
-    )
+            raise UnsupportedError(f"its device guard's {name} is {methods.get(name, 'missing')}, and not {expected}")
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):
@@ -254,6 +248,17 @@ class _Guard(torch._C._acc.DeviceGuard):
 
 def _defer(kind: object, error: BaseException, traceback: object) -> None:
     current.deferred.append(error)
+    _deferred_by_thread[id(current.deferred)] = current.deferred
+
+
+def take_deferred_errors() -> list[BaseException]:
+    """Take the errors that no later call has raised, from all threads, including those that have ended."""
+    errors = []
+    while _deferred_by_thread:
+        deferred = _deferred_by_thread.popitem()[1]
+        errors += deferred
+        deferred.clear()
+    return errors
 
 
 def _keep_forever(value: Any) -> Any:
@@ -262,16 +267,16 @@ def _keep_forever(value: Any) -> Any:
 
 
 def install_guard() -> None:
-    """Register the guard, override its methods and test it. A torch that does not fit is an `NpurtError`."""
+    """Register the guard, override its methods and test it. A torch that does not fit is an `UnsupportedError`."""
     try:
         methods = read_methods(_HEADER.read_text(encoding="utf-8"))
         library = ctypes.CDLL(str(_ROOT / "lib" / ("libc10.dylib" if sys.platform == "darwin" else "libc10.so")))
         registry = (ctypes.c_void_p * (NPU + 1)).in_dll(library, _REGISTRY)
     except (OSError, ValueError) as error:
-        raise _refusal(f"its device guard cannot be found ({error})") from error
+        raise UnsupportedError(f"its device guard cannot be found ({error})") from error
     check_methods(methods)
     if registry[NPU]:
-        raise _refusal("another extension has already taken its PrivateUse1 device")
+        raise UnsupportedError("another extension has already taken its PrivateUse1 device")
     torch._C._acc.register_python_privateuseone_hook(_Hooks())
     torch._C._acc.register_python_privateuseone_device_guard(_Guard())
     guard = _ffi.cast("void***", registry[NPU] or 0)
@@ -295,8 +300,8 @@ def _test_guard() -> None:
         stream = torch._C._accelerator_getStream(torch._C._accelerator_getDeviceIndex())
         seen = stream.device_type, stream.device_index, stream.stream_id
     except Exception as error:
-        raise _refusal(f"its device guard failed the start-up test ({error})") from error
+        raise UnsupportedError(f"its device guard failed the start-up test ({error})") from error
     finally:
         current.device, current.stream_ids[5] = previous, 0
     if seen != (NPU, 5, 7):
-        raise _refusal(f"its device guard failed the start-up test, giving {seen} for {(NPU, 5, 7)}")
+        raise UnsupportedError(f"its device guard failed the start-up test, giving {seen} for {(NPU, 5, 7)}")

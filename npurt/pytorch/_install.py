@@ -7,14 +7,14 @@ from types import ModuleType
 
 import torch
 
-from npurt.engine import after_crash, skip_folders, wording
+from npurt.engine import after_crash, after_exit, skip_folders, wording
 from npurt.pytorch._autocast import register_autocast
+from npurt.pytorch._exit import finish
 from npurt.pytorch._graph import patch_accelerator_graph
 from npurt.pytorch._guard import install_guard
 from npurt.pytorch._patches import apply_patches
 from npurt.pytorch._pinned import register_pinned_memory
 from npurt.pytorch._registration import register_kernels
-from npurt.pytorch._streams import wait_for_running_kernels
 
 
 def install(device_module: ModuleType) -> None:
@@ -34,4 +34,4 @@ def install(device_module: ModuleType) -> None:
     patch_accelerator_graph()
     register_pinned_memory()
     apply_patches()
-    after_crash.add(wait_for_running_kernels)
+    after_exit.append(finish)

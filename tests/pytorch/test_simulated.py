@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PYTHON, ROOT, need_module, run
+from support import NPURT, ROOT, need_module, run
 
 FILES = sorted((Path(__file__).parent / "simulated").glob("test_*.py"))
 
@@ -12,4 +12,4 @@ FILES = sorted((Path(__file__).parent / "simulated").glob("test_*.py"))
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem.removeprefix("test_"))
 def test_under_the_simulator(path):
     need_module("torch")
-    run(PYTHON, "-m", "pytest", "-q", path, cwd=ROOT, PYTHONPATH=ROOT / "npurt/pytorch/site", OMP_NUM_THREADS=1)
+    run(*NPURT, "simulate", "pytest", "-q", path, cwd=ROOT, OMP_NUM_THREADS=1)

@@ -7,6 +7,9 @@ def _autoload() -> None:
 
 import torch  # noqa: E402
 
+from torch_npu._requirements import checked_start as _checked_start  # noqa: E402
+
+# isort: split
 from npurt.pytorch import install as _install  # noqa: E402
 from torch_npu import (  # noqa: E402, F401
     distributed,
@@ -19,4 +22,5 @@ from torch_npu.utils import get_storage_size as get_storage_size  # noqa: E402
 
 __version__ = torch.__version__.partition("+")[0]
 
-_install(npu)
+with _checked_start():
+    _install(npu)
