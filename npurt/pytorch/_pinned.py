@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from npurt.pytorch._launch import plain
+from npurt.pytorch._pinned_tensor import new_pinned_storage, watch
 from npurt.pytorch._plan import META
 from npurt.pytorch._registration import new_library, overload
-from npurt.pytorch._storage import HOST, borrow_storage, extent, pinned_memory_of
-from npurt.runtime import empty_pinned
+from npurt.pytorch._storage import HOST, extent, pinned_memory_of
 
 
 @plain
 def _empty_like(model: Any) -> Any:
     """Return a pinned tensor with the layout of a meta tensor."""
     size, stride = model.shape, model.stride()
-    storage = borrow_storage(empty_pinned(extent(size, stride) * model.itemsize, "uint8")._span)
-    return torch.empty(0, dtype=model.dtype, device=HOST).set_(storage, 0, size, stride)
+    storage = new_pinned_storage(extent(size, stride) * model.itemsize)
+    return watch(torch.empty(0, dtype=model.dtype, device=HOST).set_(storage, 0, size, stride))
 
 
 @plain

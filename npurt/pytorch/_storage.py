@@ -107,7 +107,9 @@ def memory_of(tensor: Any) -> Memory:
 
 def pinned_memory_of(tensor: Any) -> Memory | None:
     """Return the memory behind a CPU tensor, if it is pinned."""
-    return getattr(tensor.untyped_storage(), "_npurt", None) if tensor.layout is torch.strided else None
+    memory = getattr(tensor.untyped_storage(), "_npurt", None) if tensor.layout is torch.strided else None
+    is_moved = memory is not None and memory.address != tensor.untyped_storage().data_ptr()  # by `share_memory_`
+    return None if is_moved else memory
 
 
 def extent(size: Sequence[int], stride: Sequence[int]) -> int:

@@ -11,6 +11,7 @@ from npurt.runtime._copy import read_now, write_now
 from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._elementwise import queue_elementwise
 from npurt.runtime._graph import Graph
+from npurt.runtime._host_view import HostView
 from npurt.runtime._kernel import kernel
 from npurt.runtime._matmul import product_shape, queue_matmul
 from npurt.runtime._not_picklable import NotPicklable
@@ -34,6 +35,7 @@ __all__ = [
     "Device",
     "Event",
     "Graph",
+    "HostView",
     "NotPicklable",
     "PinnedArray",
     "Stream",

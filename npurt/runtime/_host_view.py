@@ -42,6 +42,8 @@ class HostView(np.ndarray[Any, Any]):
     and copies are not.
     """
 
+    _refuses_lossy_values = True
+
     def __getitem__(self, index: Any) -> Any:
         index = _checked_index(index)
         note_view_access(self, index, is_write=False)
@@ -49,7 +51,7 @@ class HostView(np.ndarray[Any, Any]):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         index, value = _checked_index(index), _checked(value)
-        if pinned_owner(self) is not None and self.dtype.names is None:
+        if self._refuses_lossy_values and pinned_owner(self) is not None and self.dtype.names is None:
             value = as_assigned(value, self.dtype)
         note_view_access(self, index, is_write=True)
         np.asarray(self)[index] = value
