@@ -11,12 +11,7 @@ from torch_npu._requirements import checked_start as _checked_start  # noqa: E40
 
 # isort: split
 from npurt.pytorch import install as _install  # noqa: E402
-from torch_npu import (  # noqa: E402, F401
-    distributed,
-    npu,  # noqa: E402
-    optim,
-    profiler,
-)
+from torch_npu import _afd, distributed, npu, optim, profiler  # noqa: E402, F401
 from torch_npu._operators import *  # noqa: E402, F403
 from torch_npu.utils import get_storage_size as get_storage_size  # noqa: E402
 
