@@ -15,14 +15,25 @@ def blocks(page, language):
     return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+BUG = blocks(PAGES[0], "python")[0]
+"""The program that the README opens with, which is meant to fail."""
+
+
+def python_for(code):
+    if "import torch" not in code:
+        return (PYTHON,)
+    need_module("torch")
+    return *NPURT, "simulate", "python"
+
+
 def cases(language):
-    return [pytest.param(*block, id=page.stem) for page in PAGES for block in blocks(page, language)]
+    return [pytest.param(*block, id=page.stem) for page in PAGES for block in blocks(page, language) if block != BUG]
 
 
 @pytest.mark.parametrize(("code", "output"), cases("python"))
 def test_a_python_block(tmp_path, code, output):
     (tmp_path / "example.py").write_text(code)
-    printed = run_cleanly(PYTHON, *["-m", "pytest"] * ("def test_" in code), "example.py", cwd=tmp_path)
+    printed = run_cleanly(*python_for(code), *["-m", "pytest"] * ("def test_" in code), "example.py", cwd=tmp_path)
     assert not output or printed == output
 
 
@@ -35,10 +46,20 @@ def test_a_shell_block(tmp_path, code, output):
         run_cleanly(*NPURT, *arguments, cwd=tmp_path)
 
 
-def test_the_readmes_race_report_is_real(tmp_path):
-    (tmp_path / "example.py").write_text(blocks(PAGES[0], "python")[0][0].replace("    network.wait(compute)\n", ""))
+def test_the_readmes_report_is_real_and_its_repair_works(tmp_path):
+    code, script = BUG[0], tmp_path / "train.py"
+    script.write_text(code)
+    report = run(*python_for(code), "train.py", status=1, cwd=tmp_path).stderr.replace(f"{tmp_path}/", "")
+    assert len(code.splitlines()) == 10 and report.endswith(blocks(PAGES[0], "text")[0][0])
+    repair = re.search(r"The repair is `(.*?)`", PAGES[0].read_text())[1]
+    script.write_text(code.replace("loss =", f"{repair}\nloss ="))
+    assert float(run_cleanly(*python_for(code), "train.py", cwd=tmp_path)) > 0
+
+
+def test_the_readmes_all_reduce_races_without_its_wait(tmp_path):
+    (tmp_path / "example.py").write_text(blocks(PAGES[0], "python")[1][0].replace("    network.wait(compute)\n", ""))
     report = run(PYTHON, "example.py", status=1, cwd=tmp_path).stderr.replace(f"{tmp_path}/", "")
-    assert blocks(PAGES[0], "text")[1][0] in re.sub(r"device \d \(rank \d\)", "device 0 (rank 0)", report)
+    assert "RaceError" in report and "all_reduce at example.py:13" in report
 
 
 def test_the_tutorials_driver_installs_and_conforms(tmp_path):
