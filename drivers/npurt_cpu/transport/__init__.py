@@ -12,12 +12,15 @@ from typing import NamedTuple
 
 from npurt_cpu.transport._interface import Connection, RendezvousServer, Transport
 from npurt_cpu.transport._polling import backoff
+from npurt_cpu.transport._socket_server import HANDSHAKE_SECONDS, SocketRendezvousServer
 from npurt_cpu.transport._staged import StagedComm
 
 __all__ = [
+    "HANDSHAKE_SECONDS",
     "NEEDS_MPI",
     "Connection",
     "RendezvousServer",
+    "SocketRendezvousServer",
     "StagedComm",
     "Transport",
     "TransportUnavailableError",

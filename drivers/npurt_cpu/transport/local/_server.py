@@ -3,150 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
 import secrets
 import socket
-import time
-from typing import NamedTuple
 
-from npurt.driver.support import AcceptLoop, Request, frame
-from npurt.errors import CommError, CommTimeoutError, PeerError
-from npurt_cpu import _limits, _system
-from npurt_cpu.comm import MAX_MESSAGE, MAX_RANKS, JoinRequest, JoinTable, RootPayload, encode, refusal
-from npurt_cpu.transport import RendezvousServer
+from npurt.driver.support import Request, frame
+from npurt_cpu import _system
+from npurt_cpu.comm import MAX_RANKS, JoinRequest, RootPayload, encode
+from npurt_cpu.transport import HANDSHAKE_SECONDS, SocketRendezvousServer
 
-_HANDSHAKE_SECONDS = 5.0
-"""How long a connection may take to send its request, or a rank to take its peers' descriptors."""
-_LINGER_SECONDS, _STOP_GRACE_SECONDS = 60.0, 1.0
-"""How long the server stays after an error to tell late ranks, and how long once it has been asked to stop."""
 _FDS_PER_RANK = 2
 """A rank sends the end of its inbox that peers hold, and its process's wait-for graph file."""
 
 
-class _JoinedRank(NamedTuple):
-    """An authenticated request, as it was parsed and as it arrived."""
-
-    request: JoinRequest
-    raw: Request
-
-
-class LocalRendezvousServer(RendezvousServer):
-    """Listens on a Unix socket, and admits connections of this user that show the root info's token.
-
-    It only connects the ranks to each other. Once it has done so it ends, and takes no part in their communication.
-    """
+class LocalRendezvousServer(SocketRendezvousServer):
+    """Listens on a Unix socket, and admits only connections of this user."""
 
     def __init__(self) -> None:
         address = _system.listening_address(secrets.token_hex(12))
-        self._listener = _system.new_socket()
-        self._listener.bind(address)
-        self._listener.listen(2 * MAX_RANKS)
-        self._stop_receiver, self._stop_sender = _system.socket_pair()
-        self._table = JoinTable()
-        self._accept_loop = AcceptLoop(
-            self._listener,
-            request_nbytes=MAX_MESSAGE,
-            is_framed=True,
-            max_fds=_FDS_PER_RANK,
-            max_pending=MAX_RANKS,
-            pending_timeout=_HANDSHAKE_SECONDS,
-            on_accept=_system.keep_from_children,
-        )
-        self._joined: dict[socket.socket, _JoinedRank] = {}
+        listener = _system.new_socket()
+        listener.bind(address)
+        listener.listen(2 * MAX_RANKS)
         self._links: dict[tuple[int, int], socket.socket] = {}
         """For `StreamMailbox`, by a rank and its peer: the rank's end of their link, until the rank has taken it."""
-        self._error: CommError | None = None
-        self._is_stopping = False
-        self._ranks_to_refuse = 0
-        """After an error: how many ranks may still arrive, and should be told of it."""
-        super().__init__(RootPayload("direct", _system.host_identity(), address, secrets.token_bytes(32)))
-
-    def _interrupt(self) -> None:
-        self._stop_sender.close()
+        root = RootPayload("direct", _system.host_identity(), address, secrets.token_bytes(32))
+        super().__init__(root, listener, _FDS_PER_RANK)
 
     def _serve(self) -> None:
         try:
-            while self._is_needed() and self._serve_once():
-                pass
-            self._listener.close()
-            if self._error is None and self._table.is_complete:
-                self._distribute_descriptors()
-        except OSError as error:
-            self._refuse_all(CommError(f"the root info's creator cannot serve it: {_limits.explain(error)}"))
+            super()._serve()
         finally:
-            self._accept_loop.close()
-            for joined in self._joined.values():
-                joined.raw.close()
-            for connection in (self._listener, self._stop_receiver, self._stop_sender, *self._links.values()):
-                connection.close()
+            for link in self._links.values():
+                link.close()
             _system.remove_address(self.root.address)
 
-    def _is_needed(self) -> bool:
-        if self._error is None:
-            return not self._table.is_complete
-        return self._ranks_to_refuse > 0 and time.monotonic() < self._table.deadline
+    def _parse(self, raw: Request) -> JoinRequest | None:
+        is_acceptable = len(raw.fds) == _FDS_PER_RANK and _system.is_same_user(raw.connection)
+        return JoinRequest.parse(raw.data) if is_acceptable else None
 
-    def _serve_once(self) -> bool:
-        """Handle one round of events. Return false if the server should stop at once."""
-        watched = [*self._joined] if self._is_stopping else [*self._joined, self._stop_receiver]
-        ready = self._accept_loop.wait(self._table.deadline - time.monotonic(), watched)
-        try:
-            for connection in ready:
-                if connection in self._joined:  # a waiting rank sends nothing more, so it has hung up
-                    rank = self._joined[connection].request.rank
-                    raise PeerError(f"joining cannot finish, because rank {rank} died or gave up while it waited")
-            for raw in self._accept_loop.take_requests():
-                self._admit(raw)
-                if self._error is None and self._table.is_complete:
-                    return True
-            if self._stop_receiver in ready:
-                if self._error is None or isinstance(self._error, CommTimeoutError):
-                    return False
-                # Ranks that are a moment behind should be told the real cause, instead of blaming this process.
-                self._table.deadline = min(self._table.deadline, time.monotonic() + _STOP_GRACE_SECONDS)
-                self._is_stopping = True
-            if self._error is None:
-                self._table.check_deadline()
-        except CommError as error:
-            self._refuse_all(error)
-        return True
-
-    def _admit(self, raw: Request) -> None:
-        """Add a rank to the join table. Anything but an authentic request is closed without a reply."""
-        request = JoinRequest.parse(raw.data)
-        if (
-            request is None
-            or not hmac.compare_digest(request.token, self.root.token)
-            or not _system.is_same_user(raw.connection)
-            or len(raw.fds) != _FDS_PER_RANK
-        ):
-            raw.close()
-            return
-        self._joined[raw.connection] = _JoinedRank(request, raw)
-        if self._error is not None:
-            raise self._error
-        self._table.admit(request)
-
-    def _refuse_all(self, error: CommError) -> None:
-        """Send the error to every rank that has joined. The first error also goes to ranks that arrive later."""
-        if self._error is None:
-            self._error = error
-            self._table.deadline = time.monotonic() + _LINGER_SECONDS
-            self._ranks_to_refuse = max((joined.request.size for joined in self._joined.values()), default=0)
-        for connection in list(self._joined):
-            with contextlib.suppress(OSError):
-                connection.settimeout(_HANDSHAKE_SECONDS)
-                _system.send_all(connection, frame(refusal(error)))
-            self._joined.pop(connection).raw.close()
-            self._ranks_to_refuse -= 1
-
-    def _distribute_descriptors(self) -> None:
+    def _connect_ranks(self) -> None:
         """Give each rank the others' descriptors, one rank at a time so that few are in flight."""
         is_one_process = len({joined.request.process for joined in self._joined.values()}) == 1
         for connection, own in self._joined.items():
             peers = [] if is_one_process else [peer for peer in self._joined.values() if peer is not own]
             links = {peer.request.rank: self._link(own.request.rank, peer.request.rank) for peer in peers}
-            connection.settimeout(_HANDSHAKE_SECONDS)
+            connection.settimeout(HANDSHAKE_SECONDS)
             with contextlib.suppress(ConnectionError, TimeoutError):  # its peers will see its inbox hang up
                 for peer in peers:
                     message = encode(("peer", peer.request.rank, peer.request.process))
