@@ -194,7 +194,7 @@ class Settings:
         cpu_devices: The number of simulated devices.
         cpu_memory: The bytes of memory of each simulated device.
         cpu_chip: The chip whose limits the simulator enforces: "a2", "a3" or "950". "generic" only warns.
-        cpu_transport: How simulated ranks exchange data: "direct" or "mpi". `None` means "mpi" only across hosts.
+        cpu_transport: How simulated ranks exchange data: "direct", "mpi" or "gloo". `None` goes by the launcher.
         acl_library_path: Folders to search first for CANN's libraries, separated by colons, or `None`.
     """
 
@@ -206,7 +206,7 @@ class Settings:
     cpu_devices = _Setting("NPURT_CPU_DEVICES", _device_count, 8)
     cpu_memory = _Setting("NPURT_CPU_MEMORY", _device_memory, 32 << 30)
     cpu_chip = _Setting("NPURT_CPU_CHIP", _choice("generic", "a2", "a3", "950"), "generic")
-    cpu_transport = _Setting[str | None]("NPURT_CPU_TRANSPORT", _choice("direct", "mpi"), None)
+    cpu_transport = _Setting[str | None]("NPURT_CPU_TRANSPORT", _choice("direct", "mpi", "gloo"), None)
     acl_library_path = _Setting[str | None]("NPURT_ACL_LIBRARY_PATH", str, None)
 
     @classmethod

@@ -186,7 +186,7 @@ class CpuDriver(Driver):
             size=member.size,
             buffer_size_mb=member.buffer_size_mb or 0,
             timeout=member.timeout,
-            device=f"device {self._physical[member.device]} of host {_system.host_identity()}",
+            device=f"device {self._physical[member.device]} of {_system.node_identity()}",
             process=self._detector.identity,
             site=format_site(label.site)[-1000:].encode(errors="backslashreplace").decode(),
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import mmap
 import os
@@ -31,6 +32,7 @@ _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _MIN_DESCRIPTORS = 4096
 _MAX_SOCKET_PATH = 103
 _MFD_CLOEXEC = 1
+_SIOCGIFADDR = 0x8915
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x40 if platform.machine().startswith("ppc") else 0x4000)
 """Linux's flag, which Python names only from 3.13 on."""
 _F = TypeVar("_F", socket.socket, BinaryIO)
@@ -217,3 +219,18 @@ def host_identity() -> str:
         with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
             boot = file.read(8)
     return f"{socket.gethostname()} ({boot})" if boot else socket.gethostname()
+
+
+def node_identity() -> str:
+    """Name what owns this process's devices: the host or, since several may run on one, torchrun's node."""
+    is_one_of_several = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    node = f"node {os.environ.get('GROUP_RANK', '')[:10]} on " if is_one_of_several else ""
+    return f"{node}host {host_identity()}"
+
+
+def interface_address(name: str) -> str:
+    """Return the IPv4 address of a network interface, or raise `OSError`. Only Linux tells."""
+    if not IS_LINUX:
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", os.fsencode(name)))[20:24])

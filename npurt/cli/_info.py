@@ -18,7 +18,7 @@ from npurt.memory import parse_options
 
 _UNSET = {
     "check": "on with a simulator, off with other drivers",
-    "cpu_transport": "direct, or mpi across hosts",
+    "cpu_transport": "direct, or mpi or gloo across hosts",
     "acl_library_path": "the usual places",
 }
 

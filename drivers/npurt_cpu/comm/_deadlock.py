@@ -2,12 +2,15 @@
 
 There is no monitor thread. Every process in a cycle has a blocked operation, and that operation does the search.
 
-Each process writes its part of the graph to a file that its peers read. It also copies there what it has read from
-them, so the graph reaches processes that share no communicator.
+Each process writes its part of the graph to a file that its peers read; peers on other hosts ask its mailbox for it.
+It also copies there what it has read from them, so the graph reaches processes that share no communicator.
 
 The parts are observed at different times, so joining them could show a cycle that never existed. Every wait
 therefore carries the interval in which it is known to have held, and only waits that all held at one instant count.
 A message in flight or a slow rank is never taken for a deadlock.
+
+Hosts' clocks cannot be compared, so a part keeps the times of its own clock, and travels with bounds on that clock's
+offset, which a request and its answer give. A wait counts only if it held at the instant for every offset in bounds.
 """
 
 from __future__ import annotations
@@ -28,16 +31,17 @@ from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Wait, host_waits
 from npurt_cpu.comm._deadlock_report import HOST, STREAM, Line, advise, condense, format_report
 from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._mailbox import PeerGraph
 from npurt_cpu.comm._wire import decode, encode
 
 _AGES = (1.0, 4.0, 16.0)
 """The instants to test, in seconds before now. The older ones give reports time to travel round a long ring."""
 _RETENTION_SECONDS = 30.0
 _REFRESH_SECONDS = 0.2
-_MAX_GRAPH_BYTES = 4 << 20
+MAX_GRAPH_BYTES = 4 << 20
 _HEADER = struct.Struct("<II")
 """The start of a graph file: the size and CRC-32 of what follows. Readers take no lock, and skip a torn write."""
-GRAPH_FILE_END = _HEADER.size + _MAX_GRAPH_BYTES
+GRAPH_FILE_END = _HEADER.size + MAX_GRAPH_BYTES
 """The graph never reaches this offset in its file, which is sparse. What follows is the log of `first_contact`."""
 
 
@@ -62,10 +66,20 @@ class Node(NamedTuple):
 
 
 class _Report(NamedTuple):
-    """One process's part of the wait-for graph."""
+    """One process's part of the wait-for graph. Its times are of that process's clock."""
 
     time: float
     nodes: dict[str, Node]
+    min_offset: float = 0.0
+    max_offset: float = 0.0
+    """As for `PeerGraph`."""
+
+    def held_at(self, instant: float) -> Iterator[tuple[str, Node]]:
+        """Yield the vertices that are known to have been waiting at an instant of this process's clock."""
+        for key, fields in self.nodes.items():
+            node = Node(*fields)  # a peer's nodes are decoded as plain tuples
+            if node.since + self.max_offset <= instant <= node.until + self.min_offset:
+                yield key, node
 
 
 class _Verdict(NamedTuple):
@@ -87,6 +101,8 @@ class DeadlockDetector:
         self.streams: weakref.WeakValueDictionary[int, CpuStream] = weakref.WeakValueDictionary()
         self.users: dict[int, dict[int, threading.Thread]] = {}
         """By device: the host threads that have used its communicators."""
+        self.published = b""
+        """The graph as this process last knew it, for peers on other hosts. Any thread may read it."""
         self._lock = threading.Lock()
         self._graph_file: BinaryIO | None = None
         self._endpoints: dict[Endpoint, Sequence[BinaryIO]] = {}
@@ -140,15 +156,18 @@ class DeadlockDetector:
             now = time.monotonic()
             if refresh or now - self._refreshed >= _REFRESH_SECONDS:
                 self._refreshed = now
-                self._read_graph_files(now)
+                self._read_graphs(now)
                 self._reports[self.identity] = _Report(now, dict(self._local_nodes(now)))
                 self._find_deadlocks(now)
                 self._forget_unused_details()
-                self._write_graph_file()
+                self._publish()
             verdict = self._verdicts.get(key)
             if verdict is None or verdict.blocked_since != endpoint.stall.since:
                 return None
             return format_report(verdict.lines, self._details, verdict.advice)
+
+    def check_join(self) -> None:
+        pass
 
     def _store_details(self, kind: str, label: Label, details: str) -> str:
         """Keep the details of a call, and return a key that is equal for like waits in it, in every process."""
@@ -211,39 +230,47 @@ class DeadlockDetector:
 
     def _find_deadlocks(self, now: float) -> None:
         """Record a verdict for every wait that was stuck at one of the tested instants."""
-        # A peer's nodes are decoded as plain tuples.
-        nodes = {key: Node(*node) for report in self._reports.values() for key, node in report.nodes.items()}
         for age in _AGES:
-            stuck = find_stuck({key: node for key, node in nodes.items() if node.since <= now - age <= node.until})
+            stuck = find_stuck(dict(pair for report in self._reports.values() for pair in report.held_at(now - age)))
             for key, node in stuck.items():
                 verdict = self._verdicts.get(key)
                 if node.communicator and (verdict is None or verdict.blocked_since != node.since):
                     self._verdicts[key] = _Verdict(node.since, now, *_describe(key, stuck))
 
-    def _read_graph_files(self, now: float) -> None:
+    def _read_graphs(self, now: float) -> None:
         """Merge the peers' newer reports and verdicts into this process's, and forget those that have expired."""
-        for graph_file in (graph_file for graph_files in self._endpoints.values() for graph_file in graph_files):
-            header = os.pread(graph_file.fileno(), _HEADER.size, 0)
-            size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
-            data = os.pread(graph_file.fileno(), min(size, _MAX_GRAPH_BYTES), _HEADER.size)
-            if size and zlib.crc32(data) == checksum:  # otherwise it is empty, or being rewritten
-                reports, verdicts, details = decode(data)
-                self._details.update(details)
-                for key, fields in reports.items():
-                    report, known_report = _Report(*fields), self._reports.get(key)
-                    if known_report is None or report.time > known_report.time:
-                        self._reports[key] = report
-                for key, fields in verdicts.items():
-                    verdict, known_verdict = _Verdict(*fields), self._verdicts.get(key)
-                    if known_verdict is None or verdict.blocked_since > known_verdict.blocked_since:
-                        self._verdicts[key] = verdict
-        self._reports = {key: item for key, item in self._reports.items() if now - item.time < _RETENTION_SECONDS}
-        self._verdicts = {key: item for key, item in self._verdicts.items() if now - item.time < _RETENTION_SECONDS}
+        for endpoint, graph_files in self._endpoints.items():
+            for graph in (*endpoint.mailbox.fetch_graphs(), *filter(None, map(_read_graph_file, graph_files))):
+                self._merge(graph)
+        oldest = now - _RETENTION_SECONDS
+        self._reports = {key: item for key, item in self._reports.items() if item.time + item.min_offset > oldest}
+        self._verdicts = {key: item for key, item in self._verdicts.items() if item.time > oldest}
 
-    def _write_graph_file(self) -> None:
+    def _merge(self, graph: PeerGraph) -> None:
+        reports, verdicts, details = decode(graph.data)
+        self._details.update(details)
+        for key, (made, nodes, min_offset, max_offset) in reports.items():
+            if key not in self._reports or made > self._reports[key].time:
+                self._reports[key] = _Report(made, nodes, min_offset + graph.min_offset, max_offset + graph.max_offset)
+        for key, fields in verdicts.items():
+            verdict, known = _Verdict(*fields), self._verdicts.get(key)
+            if known is None or verdict.blocked_since > known.blocked_since:
+                self._verdicts[key] = verdict._replace(time=verdict.time + graph.min_offset)
+
+    def _publish(self) -> None:
         data = encode((self._reports, self._verdicts, self._details))
-        if self._graph_file is not None and len(data) <= _MAX_GRAPH_BYTES:
-            os.pwrite(self._graph_file.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
+        if len(data) <= MAX_GRAPH_BYTES:
+            self.published = data
+            if self._graph_file is not None:
+                os.pwrite(self._graph_file.fileno(), _HEADER.pack(len(data), zlib.crc32(data)) + data, 0)
+
+
+def _read_graph_file(graph_file: BinaryIO) -> PeerGraph | None:
+    """Return the graph in a peer's file, unless that is empty or being rewritten."""
+    header = os.pread(graph_file.fileno(), _HEADER.size, 0)
+    size, checksum = _HEADER.unpack(header) if len(header) == _HEADER.size else (0, 1)
+    data = os.pread(graph_file.fileno(), min(size, MAX_GRAPH_BYTES), _HEADER.size)
+    return PeerGraph(data) if size and zlib.crc32(data) == checksum else None
 
 
 def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:

@@ -21,10 +21,10 @@ vector clock for `first_contact`."""
 
 _FAST_WAIT_SECONDS = 0.02
 """How long a wait lasts before it starts to look for failures. Most waits end sooner, and skip that cost."""
-_CHECK_INTERVAL_SECONDS = 0.25
+CHECK_INTERVAL_SECONDS = 0.25
 """How often a longer wait looks for a deadlock."""
 _IF_DEADLOCKED = (
-    "A deadlock ends this way too. To have it spelled out, run all ranks on one host, with the direct transport."
+    "A deadlock ends this way too. To have it spelled out, run all ranks on one host, or use the gloo transport."
 )
 
 
@@ -58,8 +58,6 @@ class Endpoint:
         self.rank = member.rank
         self.group = label.group
         self.calls = CallLog(member.rank, member.size, label.group)
-        self.finds_deadlocks = True
-        """False where the peers' waits cannot be seen, so that a timeout may be a deadlock."""
         self.peers = [peer for peer in range(member.size) if peer != member.rank]
         self.mailbox = mailbox
         self.received: list[list[deque[Any]]] = [[deque() for _ in range(member.size)] for _ in _KINDS]
@@ -179,14 +177,15 @@ class Endpoint:
                         raise self.error
                 # Copy the exit reasons before receiving, so that a peer's last messages are seen before its exit.
                 exit_reasons, checked = dict(mailbox.exit_reasons), time.monotonic()
+                delivered = mailbox.delivered_until(late)
                 message = mailbox.receive(timeout)
                 awaited = sorted({*late, *mailbox.unsent(), *mailbox.undeliverable})
                 if message is not None or not awaited:
                     return message
                 unfinished = unfinished or (describe() if describe else Unfinished(Call.of(label)))
-                self.stall = Stall(awaited, since, checked, unfinished)
+                self.stall = Stall(awaited, since, min(checked, delivered), unfinished)
                 gone = [exit_reasons[peer] for peer in awaited if peer in exit_reasons]
-                if checked - since >= _CHECK_INTERVAL_SECONDS and (
+                if checked - since >= CHECK_INTERVAL_SECONDS and (
                     cycle := self._detector.find_deadlock(self, refresh=bool(gone))
                 ):
                     raise self.fail(DeadlockError(cycle))
@@ -195,12 +194,12 @@ class Endpoint:
                     raise self.fail_because(reason, label, unfinished.details)
                 remaining = since + self.member.timeout - time.monotonic()
                 if remaining <= 0:
-                    advice = () if self.finds_deadlocks else (self._if_slow, _IF_DEADLOCKED)
+                    advice = () if mailbox.shows_waits else (self._if_slow, _IF_DEADLOCKED)
                     raise self.time_out(label, self.group.format_ranks(awaited), unfinished.details, advice)
                 timeout = (
                     0
                     if any(peer in mailbox.exit_reasons for peer in awaited)
-                    else min(_CHECK_INTERVAL_SECONDS, remaining)
+                    else min(CHECK_INTERVAL_SECONDS, remaining)
                 )
         finally:
             self.stall = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from npurt_cpu.comm._exit_reason import ExitReason
 
@@ -12,11 +13,23 @@ Message = tuple[int, int, Any]
 """A kind, the sender's rank, and a body that msgpack can encode."""
 
 
+class PeerGraph(NamedTuple):
+    """The wait-for graph as another process published it, in the times of that process's clock."""
+
+    data: bytes
+    min_offset: float = 0.0
+    max_offset: float = 0.0
+    """The bounds of what must be added to a time on that clock, to get the same instant on this process's."""
+
+
 class Mailbox(ABC):
     """One rank's inbox, and its means of sending to every peer's. Messages from one peer arrive in order.
 
     One thread at a time may post and receive. Any thread may call `shut_down` and `poll_exits`.
     """
+
+    shows_waits = True
+    """Whether the peers' waits can be seen, in shared files or by `fetch_graphs`. If not, a deadlock times out."""
 
     def __init__(self) -> None:
         self.exit_reasons: dict[int, ExitReason] = {}
@@ -47,6 +60,14 @@ class Mailbox(ABC):
     def poll_exits(self) -> dict[int, ExitReason]:
         """Return the peers that have left by now, and why, without receiving any message."""
         return dict(self.exit_reasons)
+
+    def fetch_graphs(self) -> Sequence[PeerGraph]:
+        """Ask peers on other hosts for their wait-for graphs, without blocking. Return those that have come since."""
+        return ()
+
+    def delivered_until(self, peers: Collection[int]) -> float:
+        """Return a time such that whatever `peers` posted before it has arrived. On one host, that takes no time."""
+        return math.inf
 
     @abstractmethod
     def close(self) -> None:

@@ -50,7 +50,6 @@ class CpuComm(DriverComm):
         self._is_closed = False
         self.watcher: RankWatcher | None = None
         self._peer_names = [endpoint.group.format_ranks([rank]) for rank in range(endpoint.member.size)]
-        endpoint.finds_deadlocks = not self.spans_hosts
 
     @property
     def error(self) -> CommError | None:  # type: ignore[override]

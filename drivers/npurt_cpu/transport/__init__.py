@@ -2,16 +2,18 @@
 
 To add one, implement `Transport` in a subpackage, list it in `_TRANSPORTS`, and add its name to the choices of
 `NPURT_CPU_TRANSPORT` in `npurt.config`. A subpackage is imported only when its transport is first used, because
-importing mpi4py initialises MPI.
+importing mpi4py initialises MPI, and importing torch takes seconds.
 """
 
 from __future__ import annotations
 
 import importlib
+import os
 from typing import NamedTuple
 
 from npurt_cpu.transport._interface import Connection, RendezvousServer, Transport
 from npurt_cpu.transport._polling import backoff
+from npurt_cpu.transport._socket_client import ReplyReader, explain_failed_join
 from npurt_cpu.transport._socket_server import HANDSHAKE_SECONDS, SocketRendezvousServer
 from npurt_cpu.transport._staged import StagedComm
 
@@ -20,18 +22,21 @@ __all__ = [
     "NEEDS_MPI",
     "Connection",
     "RendezvousServer",
+    "ReplyReader",
     "SocketRendezvousServer",
     "StagedComm",
     "Transport",
     "TransportUnavailableError",
     "backoff",
     "default_transport",
+    "explain_failed_join",
     "load_transport",
 ]
 
 NEEDS_MPI = (
-    'across hosts the cpu driver runs on MPI: install it with `pip install ".[mpi]"` in npurt\'s folder, start '
-    "the ranks with mpiexec, and use Communicator.from_env() or NPURT_CPU_TRANSPORT=mpi"
+    "across hosts the cpu driver runs on Gloo or MPI: with PyTorch, set NPURT_CPU_TRANSPORT=gloo; or install MPI with "
+    '`pip install ".[mpi]"` in npurt\'s folder, start the ranks with mpiexec, and use Communicator.from_env() or '
+    "NPURT_CPU_TRANSPORT=mpi"
 )
 
 
@@ -46,6 +51,7 @@ class _Entry(NamedTuple):
 
 _TRANSPORTS = {
     "direct": _Entry("npurt_cpu.transport.local", "LocalTransport", "the direct transport", "reinstall npurt"),
+    "gloo": _Entry("npurt_cpu.transport.gloo", "GlooTransport", "PyTorch's Gloo", "run `pip install torch`"),
     "mpi": _Entry("npurt_cpu.transport.mpi", "MpiTransport", "MPI", NEEDS_MPI),
 }
 
@@ -56,7 +62,9 @@ class TransportUnavailableError(Exception):
 
 def default_transport(spans_hosts: bool) -> str:
     """Return the name of the transport to use when `NPURT_CPU_TRANSPORT` is not set."""
-    return "mpi" if spans_hosts else "direct"
+    if not spans_hosts:
+        return "direct"
+    return "gloo" if "TORCHELASTIC_RUN_ID" in os.environ else "mpi"
 
 
 def load_transport(name: str) -> Transport:

@@ -49,7 +49,7 @@ class Connection(NamedTuple):
 
     mailbox: Mailbox
     peer_graph_files: Sequence[BinaryIO] = ()
-    """The other processes' wait-for graph files. Without them, a deadlock between processes ends by timeout."""
+    """The wait-for graph files of the other processes, if they are on this host."""
 
 
 class Transport(ABC):

@@ -33,7 +33,7 @@ class StagedComm(CpuComm, Generic[_Request]):
     """A communicator built on three non-blocking calls: send, receive and all-to-all, each of bytes.
 
     A subclass wraps those calls of its library, whose handle for a call in progress is `_Request`. Nothing that
-    it implements may block, because timeouts, aborts and failed peers are noticed between polls.
+    it implements may block for more than a moment, because timeouts, aborts and failed peers are noticed between polls.
     """
 
     spans_hosts = True

@@ -9,17 +9,14 @@ import threading
 import weakref
 from typing import BinaryIO, NamedTuple
 
-from npurt.driver.support import FrameReader, frame
-from npurt.errors import CommError, CommTimeoutError, DriverError, PeerError
-from npurt_cpu import _limits, _system
-from npurt_cpu.comm import MAX_MESSAGE, USED_UP, JoinRequest, RootPayload, decode, encode, raise_if_refused
-from npurt_cpu.transport import NEEDS_MPI, Connection
+from npurt.driver.support import frame
+from npurt.errors import CommError
+from npurt_cpu import _system
+from npurt_cpu.comm import DeadlockDetector, JoinRequest, RootPayload, encode
+from npurt_cpu.transport import HANDSHAKE_SECONDS, NEEDS_MPI, Connection, ReplyReader, explain_failed_join
 from npurt_cpu.transport.local._queue_mailbox import QueueMailbox, SharedQueues
 from npurt_cpu.transport.local._socket_mailbox import PacketMailbox
 from npurt_cpu.transport.local._stream_mailbox import StreamMailbox
-
-_TIMEOUT_SLACK_SECONDS = 2.0
-"""A rank waits this much longer than its timeout, so that the server's error, which names the late ranks, wins."""
 
 
 class _Peers(NamedTuple):
@@ -40,7 +37,7 @@ class RendezvousClient:
         self._lock = threading.Lock()
         self._shared_queues: weakref.WeakValueDictionary[bytes, SharedQueues] = weakref.WeakValueDictionary()
 
-    def join(self, root: RootPayload, request: JoinRequest, graph_file: BinaryIO, creator: int | None) -> Connection:
+    def join(self, root: RootPayload, request: JoinRequest, detector: DeadlockDetector, creator: int | None) -> Connection:
         """Block until all ranks have joined, and return this rank's connection to them.
 
         The mailbox uses queues if all ranks are threads of this process, and otherwise sockets. `creator` is the
@@ -54,25 +51,13 @@ class RendezvousClient:
         with self._lock:
             shared = self._shared_queues.setdefault(root.token, SharedQueues())
         with contextlib.ExitStack() as unless_kept:
-            try:
+            with explain_failed_join(request, creator):
                 kind = socket.SOCK_SEQPACKET if _system.has_packet_sockets() else socket.SOCK_STREAM
                 inbox, own_sender = map(unless_kept.enter_context, _system.socket_pair(kind))
                 with _system.new_socket() as server:
-                    peers = _request_descriptors(
-                        server, root, request, [own_sender.fileno(), graph_file.fileno()], unless_kept
-                    )
-            except TimeoutError:
-                raise CommTimeoutError(
-                    f"joining at {request.site} timed out after {request.timeout:g} s on rank {request.rank}: the "
-                    "process that created the root info does not answer"
-                ) from None
-            except (ConnectionError, FileNotFoundError):
-                cause = USED_UP if creator is None else f"rank {creator} died or gave up before all had joined"
-                raise PeerError(f"rank {request.rank} cannot join at {request.site}, since {cause}") from None
-            except OSError as error:
-                raise DriverError(
-                    f"rank {request.rank} cannot join at {request.site}: {_limits.explain(error)}"
-                ) from error
+                    _send_request(server, root, request, [own_sender.fileno(), detector.graph_file().fileno()])
+                    reader = ReplyReader(server, request, detector.check_join, max_fds=3)
+                    peers = _receive_descriptors(reader, request, unless_kept)
             if not peers.senders:
                 return Connection(QueueMailbox(shared, request.rank, request.size))
             unless_kept.pop_all()
@@ -82,22 +67,22 @@ class RendezvousClient:
         return Connection(PacketMailbox(inbox, senders, request.rank), graph_files)
 
 
-def _request_descriptors(
-    server: socket.socket, root: RootPayload, request: JoinRequest, own_fds: list[int], resources: contextlib.ExitStack
-) -> _Peers:
-    """Send the join request with this rank's descriptors, and receive those of its peers into `resources`."""
+def _send_request(server: socket.socket, root: RootPayload, request: JoinRequest, own_fds: list[int]) -> None:
+    """Connect to the server, and send the join request with this rank's descriptors."""
     server.setblocking(True)
     server.connect(root.address)
-    server.settimeout(min(request.timeout + _TIMEOUT_SLACK_SECONDS, 1e6))
+    server.settimeout(HANDSHAKE_SECONDS)
     if not _system.is_same_user(server):
         raise CommError(f"rank {request.rank} cannot join at {request.site}: another user made the root info")
     _system.send_all(server, frame(encode(request)), own_fds)
-    peers, reader = _Peers({}, {}, {}), FrameReader(server, MAX_MESSAGE, max_fds=3)
+
+
+def _receive_descriptors(reader: ReplyReader, request: JoinRequest, resources: contextlib.ExitStack) -> _Peers:
+    """Receive the descriptors of this rank's peers into `resources`."""
+    peers = _Peers({}, {}, {})
     resources.callback(reader.discard)
     while True:
-        data, fds = reader.read()
-        reply = decode(data)
-        raise_if_refused(reply)
+        reply, fds = reader.read_reply()
         if reply[0] == "accepted":
             return peers
         _, peer, process = reply

@@ -24,4 +24,4 @@ class LocalTransport(Transport):
     def join(
         self, root: RootPayload, request: JoinRequest, member: Membership, detector: DeadlockDetector
     ) -> Connection:
-        return self._client.join(root, request, detector.graph_file(), member.creator)
+        return self._client.join(root, request, detector, member.creator)

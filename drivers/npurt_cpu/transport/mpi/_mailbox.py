@@ -36,6 +36,8 @@ _listening: list[MpiMailbox] = []
 class MpiMailbox(Mailbox):
     """A mailbox on an MPI communicator of its own. It polls and never blocks in MPI, so timeouts and aborts work."""
 
+    shows_waits = False
+
     def __init__(self, comm: MPI.Intracomm, identity: int) -> None:
         super().__init__()
         self.comm = comm
