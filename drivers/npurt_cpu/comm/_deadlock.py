@@ -23,15 +23,16 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from npurt.driver import Label, format_callers
 from npurt_cpu import _system
 from npurt_cpu._stream import CpuStream, Wait, host_waits
-from npurt_cpu.comm._deadlock_report import HOST, STREAM, Line, advise, condense, format_report
+from npurt_cpu.comm._deadlock_report import HOST, STREAM, Line, format_report
 from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._mailbox import PeerGraph
+from npurt_cpu.comm._wait_graph import Node, Report, describe, find_stuck
 from npurt_cpu.comm._wire import decode, encode
 
 _AGES = (1.0, 4.0, 16.0)
@@ -43,43 +44,6 @@ _HEADER = struct.Struct("<II")
 """The start of a graph file: the size and CRC-32 of what follows. Readers take no lock, and skip a torn write."""
 GRAPH_FILE_END = _HEADER.size + MAX_GRAPH_BYTES
 """The graph never reaches this offset in its file, which is sparse. What follows is the log of `first_contact`."""
-
-
-class Node(NamedTuple):
-    """A vertex of the wait-for graph, which from `since` to `until` could not go on without the vertices in `needs`.
-
-    It is a stream, a device's host threads, or a rank. A rank has no text, and needs whatever must make its next
-    call: the stream of its first queued operation, or else the host.
-    """
-
-    text: str
-    since: float
-    until: float
-    needs: tuple[str, ...]
-    needs_only_one: bool = False
-    """True for the host, which can go on as soon as any one of its threads can."""
-    details: str = ""
-    """The key of its call stack and arrays. Many vertices have the same, so the text is stored once."""
-    kind: str = STREAM
-    """What is waiting: `STREAM`, `HOST`, or the `kind` of an operation's `Unfinished`."""
-    communicator: str = ""
-
-
-class _Report(NamedTuple):
-    """One process's part of the wait-for graph. Its times are of that process's clock."""
-
-    time: float
-    nodes: dict[str, Node]
-    min_offset: float = 0.0
-    max_offset: float = 0.0
-    """As for `PeerGraph`."""
-
-    def held_at(self, instant: float) -> Iterator[tuple[str, Node]]:
-        """Yield the vertices that are known to have been waiting at an instant of this process's clock."""
-        for key, fields in self.nodes.items():
-            node = Node(*fields)  # a peer's nodes are decoded as plain tuples
-            if node.since + self.max_offset <= instant <= node.until + self.min_offset:
-                yield key, node
 
 
 class _Verdict(NamedTuple):
@@ -106,7 +70,7 @@ class DeadlockDetector:
         self._lock = threading.Lock()
         self._graph_file: BinaryIO | None = None
         self._endpoints: dict[Endpoint, Sequence[BinaryIO]] = {}
-        self._reports: dict[str, _Report] = {}
+        self._reports: dict[str, Report] = {}
         """The newest report of each process."""
         self._verdicts: dict[str, _Verdict] = {}
         """By stream. Peers read these too, so every rank of a cycle raises even after another has left it."""
@@ -157,7 +121,7 @@ class DeadlockDetector:
             if refresh or now - self._refreshed >= _REFRESH_SECONDS:
                 self._refreshed = now
                 self._read_graphs(now)
-                self._reports[self.identity] = _Report(now, dict(self._local_nodes(now)))
+                self._reports[self.identity] = Report(now, dict(self._local_nodes(now)))
                 self._find_deadlocks(now)
                 self._forget_unused_details()
                 self._publish()
@@ -235,7 +199,7 @@ class DeadlockDetector:
             for key, node in stuck.items():
                 verdict = self._verdicts.get(key)
                 if node.communicator and (verdict is None or verdict.blocked_since != node.since):
-                    self._verdicts[key] = _Verdict(node.since, now, *_describe(key, stuck))
+                    self._verdicts[key] = _Verdict(node.since, now, *describe(key, stuck))
 
     def _read_graphs(self, now: float) -> None:
         """Merge the peers' newer reports and verdicts into this process's, and forget those that have expired."""
@@ -251,7 +215,7 @@ class DeadlockDetector:
         self._details.update(details)
         for key, (made, nodes, min_offset, max_offset) in reports.items():
             if key not in self._reports or made > self._reports[key].time:
-                self._reports[key] = _Report(made, nodes, min_offset + graph.min_offset, max_offset + graph.max_offset)
+                self._reports[key] = Report(made, nodes, min_offset + graph.min_offset, max_offset + graph.max_offset)
         for key, fields in verdicts.items():
             verdict, known = _Verdict(*fields), self._verdicts.get(key)
             if known is None or verdict.blocked_since > known.blocked_since:
@@ -273,39 +237,7 @@ def _read_graph_file(graph_file: BinaryIO) -> PeerGraph | None:
     return PeerGraph(data) if size and zlib.crc32(data) == checksum else None
 
 
-def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
-    """Return the nodes that can never go on. A need that is not among `nodes` is taken to be running."""
-    stuck = dict(nodes)
-    while True:
-        movable = [
-            key
-            for key, node in stuck.items()
-            if not (all if node.needs_only_one else any)(need in stuck for need in node.needs)
-        ]
-        if not movable:
-            return stuck
-        for key in movable:
-            del stuck[key]
-
-
 def _name_in_job(endpoint: Endpoint) -> str:
     """Name a rank where it waits for its own streams, and so in no group in particular."""
     job_ranks = endpoint.group.job_ranks
     return f"job rank {job_ranks[endpoint.rank]}" if job_ranks else str(endpoint)
-
-
-def _describe(start: str, stuck: Mapping[str, Node]) -> tuple[list[Line], str]:
-    """Return the lines for the stuck waits that `start` depends on, and the advice for those that form the cycle."""
-    reached: dict[str, Node] = {}
-    unvisited = [start]
-    while unvisited:
-        key = unvisited.pop()
-        if key in stuck and key not in reached:
-            reached[key] = stuck[key]
-            unvisited += reversed(stuck[key].needs)
-    cycle = set(reached)
-    while cycle != (needed := {need for key in cycle for need in reached[key].needs} & cycle):
-        cycle = needed
-    lines = condense([(node.text, node.details) for node in reached.values() if node.text])
-    communicators = {reached[key].communicator for key in cycle} - {""}
-    return lines, advise({reached[key].kind for key in cycle}, len(communicators))
