@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
 from collections.abc import Callable
 from functools import partial
 
@@ -151,13 +150,14 @@ class CpuDriver(Driver):
             transport = self._transport(root.transport)
         except TransportUnavailableError as error:
             raise CommError(f"rank {member.rank} {error}") from error.__cause__
-        identity = hashlib.sha256(root.token).hexdigest()[:12]  # the same on every rank, without revealing the token
+        identity = root.identity
         if not isinstance(label, JoinLabel):  # a driver that wraps this one may have made its own
             label = JoinLabel(label.name, label.site, Group(member.name), "the timeout")
         is_watched = self._is_named_chip and member.size > 1 and not transport.comm_class.spans_hosts
         if is_watched:
             self._first_contact.note_join(identity, member, label)
-        connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
+        with self._detector.joining(identity, member, label):
+            connection = transport.join(root, self._join_request(root, member, label), member, self._detector)
         endpoint = Endpoint(identity, member, label, connection.mailbox, self._detector)
         self._detector.add(endpoint, connection.peer_graph_files)
         self._detector.note_user(member.device)

@@ -207,6 +207,11 @@ class CpuStream(DriverStream):
         event.stream._followers.add(follower := next(_tickets))
         self.submit(follow, label, follow)  # the wait is never skipped, because memory reuse relies on it
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is one of this stream's tasks."""
+        return self._thread.ident == threading.get_ident() and not self._is_closed
+
     def query(self) -> bool:
         return self.done >= self.queued
 

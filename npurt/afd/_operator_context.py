@@ -123,7 +123,7 @@ class OperatorContext:
         """Sleep until `is_ready()` or a stop. Return false if the schedule was stopped, even if it is also ready.
 
         It raises a `CommError` on the timeout, if a peer fails, if a rank for which `is_needed(rank)` is true has
-        left, or if all ranks of the other side have. `explain` is called only then, for the message.
+        left, or if all ranks of the other side have. `explain` is called only in a long wait, for messages.
         """
 
         def missed(gone: set[int]) -> set[int]:

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 
 from npurt.bootstrap import MAX_NBYTES, Launch
-from npurt.driver import Capability
+from npurt.driver import Capability, recent_root_infos
 from npurt.engine import current_runtime
 from npurt.runtime import describe
 
@@ -100,6 +100,7 @@ class RootInfo:
 def _make(driver: str, payload: bytes) -> RootInfo:
     info = object.__new__(RootInfo)
     info._driver, info._payload, info._creator = driver, payload, None
+    recent_root_infos.append(payload)
     return info
 
 

@@ -7,7 +7,15 @@ arguments.
 
 from npurt._public import publish as _publish
 from npurt.driver._chips import CHIPS, Chip
-from npurt.driver._comm import Collective, DriverComm, DriverWindow, FlagWaitLabel, Membership, Transfer
+from npurt.driver._comm import (
+    Collective,
+    DriverComm,
+    DriverWindow,
+    FlagWaitLabel,
+    Membership,
+    Transfer,
+    recent_root_infos,
+)
 from npurt.driver._discovery import driver_names, load_driver, load_driver_class
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_float8, is_half, widen, widen_scaled
 from npurt.driver._group import Group, JoinLabel
@@ -104,6 +112,7 @@ __all__ = [
     "load_driver",
     "load_driver_class",
     "mark_driver_thread",
+    "recent_root_infos",
     "warn_at",
     "widen",
     "widen_scaled",

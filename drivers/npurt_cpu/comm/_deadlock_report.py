@@ -8,6 +8,8 @@ from npurt_cpu.comm._calls import COLLECTIVE, RECEIVES, SENDS
 
 STREAM, HOST = "stream", "host"
 """The kinds of wait that are not communication."""
+JOIN, FLAGS = "join", "flags"
+"""The kinds of wait for peers that are outside a communicator's call order."""
 
 Line = tuple[str, str]
 """The text about one or more waits, and the key of their call stack and arrays."""
@@ -34,7 +36,14 @@ def condense(waits: Sequence[Line]) -> list[Line]:
 def advise(kinds: set[str], communicators: int) -> str:
     """Say how to break a cycle, given the kinds of wait in it and how many communicators it runs through."""
     operations = kinds - {STREAM, HOST}
-    if communicators > 1:
+    if JOIN in kinds:
+        return (
+            "Joining a communicator blocks the host until all its ranks have joined. Let every rank join at the same "
+            "point, before the operations that its peers wait in."
+        )
+    if FLAGS in kinds:
+        advice = "An AFD operator waits for flags that its peers' operators set. Queue those, or stop the schedule."
+    elif communicators > 1:
         calls = "collectives" if operations == {COLLECTIVE} else "operations"
         advice = f"Queue the {calls} of these communicators in the same order on every rank."
     elif operations == {SENDS}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import time
 from typing import Any, NamedTuple
@@ -25,6 +26,11 @@ class RootPayload(NamedTuple):
     host: str
     address: str
     token: bytes
+
+    @property
+    def identity(self) -> str:
+        """Names the communicator alike on every rank, without revealing the token."""
+        return hashlib.sha256(self.token).hexdigest()[:12]
 
     @classmethod
     def parse(cls, data: bytes) -> RootPayload:

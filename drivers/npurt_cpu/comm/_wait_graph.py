@@ -11,8 +11,8 @@ from npurt_cpu.comm._deadlock_report import STREAM, Line, advise, condense
 class Node(NamedTuple):
     """A vertex of the wait-for graph, which from `since` to `until` could not go on without the vertices in `needs`.
 
-    It is a stream, a device's host threads, or a rank. A rank has no text, and needs whatever must make its next
-    call: the stream of its first queued operation, or else the host.
+    It is a stream, a device's host threads, a join, or a rank. A rank has no text, and needs whatever must make its
+    next call: the stream of its first queued operation, or else the host.
     """
 
     text: str
@@ -24,8 +24,10 @@ class Node(NamedTuple):
     details: str = ""
     """The key of its call stack and arrays. Many vertices have the same, so the text is stored once."""
     kind: str = STREAM
-    """What is waiting: `STREAM`, `HOST`, or the `kind` of an operation's `Unfinished`."""
+    """What is waiting: `STREAM`, `HOST`, `JOIN`, `FLAGS`, or the `kind` of an operation's `Unfinished`."""
     communicator: str = ""
+    unless: str = ""
+    """The key of a vertex whose mere presence shows that this one is no wait."""
 
 
 class Report(NamedTuple):
@@ -47,7 +49,7 @@ class Report(NamedTuple):
 
 def find_stuck(nodes: Mapping[str, Node]) -> dict[str, Node]:
     """Return the nodes that can never go on. A need that is not among `nodes` is taken to be running."""
-    stuck = dict(nodes)
+    stuck = {key: node for key, node in nodes.items() if node.unless not in nodes}
     while True:
         movable = [
             key

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from npurt.driver import DriverWindow, FlagWaitLabel, Label, format_callers
-from npurt.errors import CommError
+from npurt.errors import CommError, DeadlockError
 from npurt_cpu import _system
-from npurt_cpu.comm._endpoint import Endpoint
+from npurt_cpu.comm._deadlock import DeadlockDetector, FlagWait
+from npurt_cpu.comm._endpoint import CHECK_INTERVAL_SECONDS, Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._reduce import Vector
 from npurt_cpu.memory import Memory, Region
@@ -30,7 +31,8 @@ class CpuWindow(DriverWindow):
     The doorbell is a socket pair. The owner polls one end, and the other travels with the region to every peer.
     """
 
-    def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int) -> None:
+    def __init__(self, endpoint: Endpoint, memory: Memory, nbytes: int, detector: DeadlockDetector) -> None:
+        self._detector = detector
         self._endpoint = endpoint
         self._memory = memory
         self._doorbell_receiver, doorbell = _system.socket_pair()
@@ -70,10 +72,17 @@ class CpuWindow(DriverWindow):
             pass
 
     def wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
+        try:
+            self._wait(ready, missed, label)
+        finally:
+            self._detector.end_flag_wait()
+
+    def _wait(self, ready: Callable[[], bool], missed: Callable[[set[int]], set[int]], label: Label) -> None:
         endpoint = self._endpoint
         poller = select.poll()
         poller.register(self._doorbell_receiver, select.POLLIN)
         since, absent_since, interval = time.monotonic(), None, 0.001
+        searched, exits = since, 0
         while not ready():
             if poller.poll(interval * 1000):
                 self._drain_doorbell()
@@ -85,6 +94,13 @@ class CpuWindow(DriverWindow):
                 break
             if endpoint.error is not None:
                 raise endpoint.error
+            has_news = len(exit_reasons) > exits  # a peer may have left because it found a deadlock
+            if now - since >= CHECK_INTERVAL_SECONDS and (has_news or now - searched >= CHECK_INTERVAL_SECONDS):
+                searched, exits = now, len(exit_reasons)
+                wait = FlagWait(endpoint, label, _explain(label)[0], since, now)
+                if cycle := self._detector.find_flag_deadlock(wait, refresh=has_news):
+                    causes = [sentence for sentence in _explain(label)[1] if "only slow" not in sentence]
+                    raise endpoint.fail(DeadlockError("\n".join([cycle, *causes])))
             for reason in exit_reasons.values():
                 if reason.kind != "closed":
                     raise self._fail(label, reason)
@@ -98,7 +114,7 @@ class CpuWindow(DriverWindow):
 
     def _fail(self, label: Label, reason: ExitReason | None) -> CommError:
         """End the communicator because a peer has left for `reason` or, without one, because the wait timed out."""
-        awaited, advice = label.explain() if isinstance(label, FlagWaitLabel) else ("its peers' flags", ())
+        awaited, advice = _explain(label)
         callers = format_callers(label.site)
         if reason is None:
             return self._endpoint.time_out(label, awaited, callers, advice)
@@ -114,3 +130,8 @@ class CpuWindow(DriverWindow):
         self._doorbell_receiver.close()
         self._memory.close_window(self.region)
         self._ranks = ()
+
+
+def _explain(label: Label) -> tuple[str, Sequence[str]]:
+    """Return what a wait still lacks, and any advice."""
+    return label.explain() if isinstance(label, FlagWaitLabel) else ("its peers' flags", ())

@@ -37,7 +37,9 @@ class RendezvousClient:
         self._lock = threading.Lock()
         self._shared_queues: weakref.WeakValueDictionary[bytes, SharedQueues] = weakref.WeakValueDictionary()
 
-    def join(self, root: RootPayload, request: JoinRequest, detector: DeadlockDetector, creator: int | None) -> Connection:
+    def join(
+        self, root: RootPayload, request: JoinRequest, detector: DeadlockDetector, creator: int | None
+    ) -> Connection:
         """Block until all ranks have joined, and return this rank's connection to them.
 
         The mailbox uses queues if all ranks are threads of this process, and otherwise sockets. `creator` is the

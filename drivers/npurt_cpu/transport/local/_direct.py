@@ -129,7 +129,7 @@ class DirectComm(CpuComm):
                 out[low:high] = self._read(headers[peer].data[1], low, high - low)
 
     def create_window(self, stream: CpuStream, nbytes: int, label: Label) -> DriverWindow:
-        window = CpuWindow(self._endpoint, self._memory, nbytes)
+        window = CpuWindow(self._endpoint, self._memory, nbytes, self._detector)
 
         def connect() -> None:
             own = window.region
