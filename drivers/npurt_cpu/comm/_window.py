@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from npurt.driver import DriverWindow, FlagWaitLabel, Label, format_callers
 from npurt.errors import CommError, DeadlockError
 from npurt_cpu import _system
-from npurt_cpu.comm._deadlock import DeadlockDetector, FlagWait
+from npurt_cpu.comm._deadlock import DeadlockDetector
 from npurt_cpu.comm._endpoint import CHECK_INTERVAL_SECONDS, Endpoint
 from npurt_cpu.comm._exit_reason import ExitReason
+from npurt_cpu.comm._local_waits import FlagWait
 from npurt_cpu.comm._reduce import Vector
 from npurt_cpu.memory import Memory, Region
 
