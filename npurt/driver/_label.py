@@ -21,14 +21,18 @@ class CallStack(tuple[str, int, str]):
         site: The innermost place in the user's program.
         callers: The places that led to it, innermost first.
         annotation: The names of the `npurt.debug.annotate` blocks around it, or "".
+        inside: The place in a library, such as PyTorch's FSDP, that made the call for the user, if that is of interest.
     """
 
     callers: tuple[Site, ...]
     annotation: str
+    inside: Site | None
 
-    def __new__(cls, site: Site, callers: Iterable[Site] = (), annotation: str = "") -> CallStack:
+    def __new__(
+        cls, site: Site, callers: Iterable[Site] = (), annotation: str = "", inside: Site | None = None
+    ) -> CallStack:
         stack = super().__new__(cls, site)
-        stack.callers, stack.annotation = tuple(callers), annotation
+        stack.callers, stack.annotation, stack.inside = tuple(callers), annotation, inside
         return stack
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,9 +60,13 @@ def format_callers(site: Site, indent: int = 4) -> str:
         indent: How many spaces begin each line.
     Returns:
         For each caller, innermost first, a newline and then "called from FILE:LINE in FUNCTION". It may be empty.
+        A stack's `inside` comes before them, as "made by FILE:LINE in FUNCTION".
     """
-    callers = site.callers if isinstance(site, CallStack) else ()
-    return "".join(f"\n{' ' * indent}called from {format_site(caller)} in {caller[2]}" for caller in callers)
+    if not isinstance(site, CallStack):
+        return ""
+    lines = [f"made by {format_site(site.inside)} in {site.inside[2]}"] if site.inside else []
+    lines += [f"called from {format_site(caller)} in {caller[2]}" for caller in site.callers]
+    return "".join(f"\n{' ' * indent}{line}" for line in lines)
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

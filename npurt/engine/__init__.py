@@ -3,7 +3,7 @@
 from npurt.driver import warn_at
 from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
-from npurt.engine._call_site import annotation, call_site, skip_folders
+from npurt.engine._call_site import annotation, call_site, show_folders, skip_folders
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, NativeCall, RunCollective, RunTransfers
 from npurt.engine._device_state import DeviceState
@@ -83,6 +83,7 @@ __all__ = [
     "precedes",
     "print_lost_errors",
     "replace_runtime",
+    "show_folders",
     "skip_folders",
     "stream_wait",
     "summarize_error",

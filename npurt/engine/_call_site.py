@@ -21,6 +21,7 @@ _MAX_CACHED_STACKS = 1 << 14
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _USERS_IN_PACKAGE = (os.path.join(_PACKAGE, "cli"), os.path.join(_PACKAGE, "testing", "conformance"))
 _libraries = [contextlib.__file__]
+_shown: list[str] = []
 _RUNNERS = ("/threading.py", "/runpy.py", "<frozen runpy>", "/_pytest/", "/IPython/core/", "/unittest/case.py")
 
 
@@ -29,12 +30,14 @@ class _Origin(enum.Enum):
     NPURT = enum.auto()
     LIBRARY = enum.auto()
     """contextlib, or a front end's framework. Its frames lie between the user's and either npurt's or more of those."""
+    SHOWN = enum.auto()
+    """A part of a library that queues so much for one line of the user's that its own line is needed too."""
     RUNNER = enum.auto()
     """What starts the user's code. It and its callers would only make a stack longer."""
 
 
-_USER, _NPURT, _LIBRARY, _RUNNER = _Origin
-_SKIPPED = (_NPURT, _LIBRARY)
+_USER, _NPURT, _LIBRARY, _SHOWN, _RUNNER = _Origin
+_SKIPPED = (_NPURT, _LIBRARY, _SHOWN)
 
 
 class _Origins(dict[str, _Origin]):
@@ -42,7 +45,9 @@ class _Origins(dict[str, _Origin]):
 
     def __missing__(self, file: str) -> _Origin:
         origin = _USER
-        if file.startswith(tuple(_libraries)):
+        if file.startswith(tuple(_shown)):
+            origin = _SHOWN
+        elif file.startswith(tuple(_libraries)):
             origin = _LIBRARY
         elif file.startswith(_PACKAGE) and not file.startswith(_USERS_IN_PACKAGE):
             origin = _NPURT
@@ -70,7 +75,7 @@ class _Node:
         self.children: dict[tuple[int, int], _Node] = {}
 
 
-_roots: dict[tuple[int, int, str], _Node] = {}
+_roots: dict[tuple[int, int, str, tuple[int, int] | None], _Node] = {}
 _new_nodes = itertools.count(1)
 
 
@@ -81,17 +86,27 @@ def skip_folders(*folders: str) -> None:
     _roots.clear()
 
 
+def show_folders(*folders: str) -> None:
+    """Like `skip_folders`, but keep the innermost frame in them as a stack's `inside`. Their code must stay loaded."""
+    _shown.extend(os.path.join(folder, "") for folder in folders)
+    skip_folders()
+
+
 def call_site() -> Site:
     """Return the innermost frame outside npurt, as a `CallStack` with its callers.
 
     Every operation calls this, and finding a frame's line number takes time in proportion to its function's length.
     So a stack is identified by its frames' code and instruction offsets, and is built only the first time.
     """
-    frame = sys._getframe(1)
-    while _origins[(code := frame.f_code).co_filename] in _SKIPPED and frame.f_back is not None:
+    frame, inside = sys._getframe(1), None
+    while (origin := _origins[(code := frame.f_code).co_filename]) in _SKIPPED and frame.f_back is not None:
+        if origin is _SHOWN and inside is None:
+            inside = frame
         frame = frame.f_back
-    key = (id(code), frame.f_lasti, annotation.get())
-    node = _roots.get(key) or _roots.setdefault(key, _new_node(CallStack(_site_of(frame), (), key[2]), code, 1))
+    key = (id(code), frame.f_lasti, annotation.get(), inside and (id(inside.f_code), inside.f_lasti))
+    node = _roots.get(key) or _roots.setdefault(
+        key, _new_node(CallStack(_site_of(frame), (), key[2], inside and _site_of(inside)), code, 1)
+    )
     caller = frame.f_back
     while caller is not None and not node.is_complete:
         node = node.children.get((id(caller.f_code), caller.f_lasti)) or _add_caller(node, caller)
@@ -102,8 +117,8 @@ def call_site() -> Site:
 def _add_caller(node: _Node, frame: FrameType) -> _Node:
     stack, origin = node.stack, _origins[frame.f_code.co_filename]
     if origin is _USER:
-        stack = CallStack(stack, (*stack.callers, _site_of(frame)), stack.annotation)
-    depth = {_USER: node.depth + 1, _LIBRARY: node.depth}.get(origin, _MAX_FRAMES)
+        stack = CallStack(stack, (*stack.callers, _site_of(frame)), stack.annotation, stack.inside)
+    depth = {_USER: node.depth + 1, _LIBRARY: node.depth, _SHOWN: node.depth}.get(origin, _MAX_FRAMES)
     return node.children.setdefault((id(frame.f_code), frame.f_lasti), _new_node(stack, frame.f_code, depth))
 
 
