@@ -2,7 +2,17 @@
 
 from npurt.comm._batch import Batch
 from npurt.comm._communicator import Communicator
-from npurt.comm._root_info import RootInfo
+from npurt.comm._front_end import join_group, queue_barrier, queue_transfers
+from npurt.comm._root_info import RootInfo, create_root_info
 from npurt.comm._work import Work
 
-__all__ = ["Batch", "Communicator", "RootInfo", "Work"]
+__all__ = [
+    "Batch",
+    "Communicator",
+    "RootInfo",
+    "Work",
+    "create_root_info",
+    "join_group",
+    "queue_barrier",
+    "queue_transfers",
+]

@@ -23,6 +23,7 @@ from npurt.engine import (
     Waitable,
     call_site,
     enqueue,
+    wording,
 )
 from npurt.errors import AbortedError, ClosedError, CommError, CommTimeoutError
 from npurt.runtime import as_int
@@ -31,10 +32,16 @@ from npurt.runtime import as_int
 class CommunicatorState(Resource):
     """What an `npurt.Communicator` wraps. Making it joins the other ranks.
 
-    It keeps the communicator's operations in call order, whatever their streams.
+    It keeps the communicator's operations in call order, whatever their streams. `call` names the user's call that
+    joins, if that is not one of npurt's.
     """
 
-    def __init__(self, device: DeviceState, root_info: bytes, member: Membership, group: Group) -> None:
+    may_overlap = False
+    """As in `CommInfo`."""
+
+    def __init__(
+        self, device: DeviceState, root_info: bytes, member: Membership, group: Group, call: str | None = None
+    ) -> None:
         super().__init__(device.runtime)
         self.device = device
         self.member = member
@@ -52,7 +59,7 @@ class CommunicatorState(Resource):
         self.runtime.is_used = True
         self.timeout_setting = self._name_timeout_setting()
         """What the user changes for a longer timeout."""
-        name = "Communicator" if group.split_at is None else "split"
+        name = call or ("Communicator" if group.split_at is None else "split")
         label = JoinLabel(name, self.site, group, self.timeout_setting)
         try:
             self.handle = critical(self.runtime.driver.join)(root_info, member, label)
@@ -93,7 +100,7 @@ class CommunicatorState(Resource):
             start = "" if self.job_ranks else "Start every rank with the same root info. "
             text += f"\n{start}If a rank is only slow, raise {label.timeout_setting}."
         explained = copy.copy(error)
-        explained.args = (text,)
+        explained.args = (wording.translate(text),)
         return explained
 
     def as_rank(self, name: str, rank: int) -> int:
@@ -128,7 +135,9 @@ class CommunicatorState(Resource):
         # Until the program has waited for the last operation, the error is for that wait to raise. Raising it here
         # would make the place depend on timing.
         if error is not None and (last is None or last.timestamp.position <= last.timestamp.stream.synchronized):
-            raise copy.copy(error)
+            error = copy.copy(error)
+            error.args = (wording.translate(str(error)),)
+            raise error
 
     def describe_call(
         self,
@@ -140,7 +149,9 @@ class CommunicatorState(Resource):
     ) -> CommInfo:
         """Return the `comm_info` for one operation of this rank."""
         name = self.group.name
-        return CommInfo(self.identity, self.rank, is_collective, sends, receives, operands, name, self.job_ranks)
+        return CommInfo(
+            self.identity, self.rank, is_collective, sends, receives, operands, name, self.job_ranks, self.may_overlap
+        )
 
     @critical
     def enqueue(self, operation: Operation) -> RecordedEvent:

@@ -151,7 +151,7 @@ class Capture:
         origin, *sides = self.streams.values()
         for side in sides:
             if side.last is not None and not origin.follows(side, side.end):
-                how = "work.wait(stream)" if side.is_hidden else wording.wait_for_stream
+                how = wording.wait_for_work if side.is_hidden else wording.wait_for_stream
                 raise CaptureError(
                     f"{capture} ended without {side} joining back: nothing orders its last captured operation, "
                     f"{side.last}, before the end.{format_callers(side.last.site)}\n"

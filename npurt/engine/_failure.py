@@ -13,6 +13,7 @@ from npurt._threads import critical
 from npurt.driver import Label, ReplayLabel, format_callers, format_site
 from npurt.engine._call_site import raising_site
 from npurt.engine._clock import Clock, Timestamp
+from npurt.engine._wording import wording
 from npurt.errors import CommError, DriverError, KernelError, NpurtError
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ class Failure:
         error: NpurtError
         if isinstance(cause, CommError | DriverError):
             error = copy.copy(cause)
-            error.args = (f"{cause}\nRaised by {queued}{'' if callers in str(cause) else callers}",)
+            error.args = (
+                f"{wording.translate(str(cause))}\nRaised by {queued}{'' if callers in str(cause) else callers}",
+            )
             error.__cause__ = cause.__cause__
         else:
             site = raising_site(cause)

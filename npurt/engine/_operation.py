@@ -32,6 +32,8 @@ class CommInfo(NamedTuple):
     """The communicator's name, if the user gave it one."""
     job_ranks: Sequence[int] = ()
     """For a communicator made by `split`, each of its ranks' number in the whole job. Otherwise it is empty."""
+    may_overlap: bool = False
+    """Whether it is normal for it to run beside other communicators' collectives."""
 
 
 class Cost(NamedTuple):

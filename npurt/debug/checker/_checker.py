@@ -82,7 +82,7 @@ class Checker(Observer):
         with self._lock:
             self._last_checked = operation.label
             self._check_accesses(operation)
-            if operation.comm_info is not None and operation.comm_info.is_collective:
+            if (info := operation.comm_info) is not None and info.is_collective and not info.may_overlap:
                 self._collectives.check(operation)
 
     def queued(self, operation: Operation) -> None:

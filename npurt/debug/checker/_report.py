@@ -51,11 +51,11 @@ def _describe_access(label: Label, is_write: bool, place: str, address: int | No
 
 def _fix(stream: StreamState | None, other: StreamState) -> str:
     if stream is None or (stream.device is not other.device and not _can_wait_for_peer(stream)):
-        how = "work.synchronize()" if other.is_hidden else wording.wait_on_host
+        how = wording.wait_for_work_on_host if other.is_hidden else wording.wait_on_host
         return f"wait on the host for {_place(other, stream)} first, with {how}"
     if stream.is_hidden:
-        return f"pass {_place(other)} as stream=, or a stream that has waited for it"
-    how = "work.wait(stream)" if other.is_hidden else wording.wait_for_stream
+        return wording.order_work_after.format(stream=_place(other))
+    how = wording.wait_for_work if other.is_hidden else wording.wait_for_stream
     return f"make {_place(stream, other)} wait for {_place(other, stream)} first, with {how}"
 
 
