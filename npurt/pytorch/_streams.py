@@ -75,8 +75,8 @@ class _StreamTable(dict[tuple[int, int], TorchStream]):
             raise _unknown_stream(index, number)
         return self.create(index, number)
 
-    def create(self, index: int, number: int) -> TorchStream:
-        device, name = Device(index), f"{number}, made at {os.path.basename(format_site(call_site()))}"
+    def create(self, index: int, number: int, name: str | None = None) -> TorchStream:
+        device, name = Device(index), name or f"{number}, made at {os.path.basename(format_site(call_site()))}"
         stream = device.create_stream(name) if number else device.default_stream
         return self.setdefault((index, number), TorchStream(stream, number))
 
@@ -121,6 +121,13 @@ def create_external_stream(device: int) -> TorchStream:
     """Make a stream that is not of the pool, as a program does through the vendor's runtime."""
     table = _current_table()
     return table.create(device, next(table.external_numbers))
+
+
+def new_private_stream(device: int, name: str) -> tuple[int, TorchStream]:
+    """Make a stream outside a device's pool, such as a process group's, and return its number with it."""
+    table = _current_table()
+    number = next(table.external_numbers)
+    return number, table.create(device, number, name)
 
 
 def check_stream_id(device: int, stream_id: int) -> None:
