@@ -231,7 +231,8 @@ def _report_order(conflict: AccessedRange) -> tuple[int, bool]:
 
 
 def _warn_if_unwritten(operation: Operation, span: Span, history: History) -> None:
-    if operation.may_read_unwritten(span):
+    # What a library allocates is not the user's to fill. Pipelines learn their shapes by running on such memory.
+    if operation.may_read_unwritten(span) or getattr(span.allocation.site, "inside", None):
         return
     footprint = span.footprint
     for unwritten in history.unwritten(footprint, only_if_all=span.is_upper_bound):
