@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from npurt.engine import show_folders, wording
+from npurt.pytorch._registration import new_library
 from npurt.pytorch.distributed._group import ProcessGroupHCCL
+from npurt.pytorch.distributed._roster import Roster
 
 _PARALLELISMS = ("distributed/fsdp", "distributed/pipelining", "distributed/algorithms", "distributed/checkpoint")
 """The parts of torch in which one line of the user's queues many operations, on streams that the user never sees."""
@@ -35,8 +37,11 @@ _PHRASES = {
 def install() -> None:
     """Make "hccl" the backend of the npu device."""
     dist.Backend.register_backend("hccl", ProcessGroupHCCL, extended_api=True, devices=["npu"])
-    c10d._new_process_group_helper = _with_other_backends(c10d._new_process_group_helper)
+    c10d._new_process_group_helper = _completing_groups(c10d._new_process_group_helper)
     dist.batch_isend_irecv = c10d.batch_isend_irecv = _with_batches(c10d.batch_isend_irecv)
+    library = new_library("_c10d_functional")
+    library.impl("all_gather_into_tensor_out", _all_gather_out, "PrivateUse1")
+    library.impl("reduce_scatter_tensor_out", _reduce_scatter_out, "PrivateUse1")
     show_folders(*(os.path.join(os.path.dirname(torch.__file__), folder) for folder in _PARALLELISMS))
     wording.wait_for_work = "work.wait(), on what the call returned"
     wording.wait_for_work_on_host = "work.wait() and then torch.npu.synchronize()"
@@ -44,13 +49,21 @@ def install() -> None:
     wording.communication = _PHRASES
 
 
-def _with_other_backends(native: Callable[..., Any]) -> Callable[..., Any]:
-    """Make "cpu:gloo,npu:hccl" work. torch lets a group written in Python replace the backends of all devices."""
+def _completing_groups(native: Callable[..., Any]) -> Callable[..., Any]:
+    """Give each "hccl" group what torch does not pass to a backend: the job's store, and the CPU's backend.
+
+    Left alone, torch lets a group written in Python replace the backends of all devices.
+    """
     signature = inspect.signature(native)
+    roster: Roster | None = None
+    job = 0
 
     @functools.wraps(native)
     def new_process_group(*args: Any, **kwargs: Any) -> Any:
+        nonlocal roster, job
         arguments = signature.bind(*args, **kwargs).arguments
+        if not arguments["global_ranks_in_group"]:  # the default group, which begins a job
+            roster, job = None, job + 1
         backend = arguments["backend"]
         config = c10d.BackendConfig(backend)
         others = dict(config.get_device_backend_map())
@@ -62,6 +75,8 @@ def _with_other_backends(native: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(group, ProcessGroupHCCL) and group.group_name == arguments["group_name"]:
             c10d._world.pg_map[group] = backend, store
             c10d._world.pg_backend_config[group] = str(config)
+            job_rank = dist.get_rank() if dist.is_initialized() else group.rank()
+            group._roster = roster = roster or Roster(arguments["store"], job_rank, job)
             group.bound_device_id = arguments.get("device_id")
             if others:
                 group.add_gloo(dist.PrefixStore("cpu/", store))
@@ -82,3 +97,19 @@ def _with_batches(native: Callable[[list[Any]], Any]) -> Callable[[list[Any]], A
         return [group.run_batch([(op.op is dist.isend, op.tensor, op.group_peer) for op in p2p_op_list])]
 
     return batch_isend_irecv
+
+
+def _resolve(group: Any) -> Any:
+    return c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def _all_gather_out(tensor: Any, size: int, group: Any, *, out: Any) -> Any:
+    """torch's own kernels for this and the next call methods of the group that Python cannot override."""
+    torch._C._distributed_c10d._register_work(out, _resolve(group).all_gather_single(out, tensor))
+    return out
+
+
+def _reduce_scatter_out(tensor: Any, op: str, size: int, group: Any, *, out: Any) -> Any:
+    work = _resolve(group).reduce_scatter_single(out, tensor, getattr(dist.ReduceOp, op.upper()))
+    torch._C._distributed_c10d._register_work(out, work)
+    return out

@@ -53,7 +53,7 @@ class GroupOrder:
                 self._compare(other, turn, label, store)
 
     def _compare(self, other: GroupOrder, turn: int, label: Label, store: Any) -> None:
-        key = "npurt/order/" + "/".join([*sorted([self._identity, other._identity]), str(turn)])
+        key = "order/" + "/".join([*sorted([self._identity, other._identity]), str(turn)])
         order = f"{other._identity} {other._count} {self._count}"
         text = f"rank {self._job_rank} queued {other._latest}, and then {self._latest}{format_callers(label.site)}"
         try:
