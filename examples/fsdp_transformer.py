@@ -11,9 +11,10 @@ import os
 
 import torch
 import torch.distributed as dist
-import torch_npu  # noqa: F401
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+
+import torch_npu  # noqa: F401
 
 VOCABULARY, WIDTH, LAYERS = 16, 32, 2
 BATCH, LENGTH, STEPS = 8, 12, 10

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from npurt.engine import after_crash, after_exit, skip_folders, wording
+from npurt.engine import after_exit, skip_folders, wording
 from npurt.pytorch._autocast import register_autocast
 from npurt.pytorch._exit import finish
 from npurt.pytorch._graph import patch_accelerator_graph

@@ -39,6 +39,11 @@ def _listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, torch.Tensor) else [each for part in tensors for each in _listed(part)]
 
 
+def _only(tensors: Any) -> Any:
+    (tensor,) = _listed(tensors)
+    return tensor
+
+
 def _root(options: Any) -> int:
     return int(getattr(options, "rootRank", options or 0))
 
@@ -84,19 +89,19 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     # What torch's base class would ask its backends
 
-    def getBackendName(self) -> str:  # noqa: N802
+    def getBackendName(self) -> str:
         return "hccl"
 
-    def getGroupName(self) -> str:  # noqa: N802
+    def getGroupName(self) -> str:
         return str(self._name)
 
-    def setGroupName(self, name: str) -> None:  # noqa: N802
+    def setGroupName(self, name: str) -> None:
         self._name = name
 
-    def getGroupDesc(self) -> str:  # noqa: N802
+    def getGroupDesc(self) -> str:
         return self._description
 
-    def setGroupDesc(self, description: str) -> None:  # noqa: N802
+    def setGroupDesc(self, description: str) -> None:
         self._description = description
 
     def get_group_store(self) -> Any:
@@ -325,11 +330,11 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     @_by_device
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Work | None:
-        return self._transfer("send", (True, *tensors, peer))
+        return self._transfer("send", (True, _only(tensors), peer))
 
     @_by_device
     def recv(self, tensors: Any, peer: int, tag: int = 0) -> Work | None:
-        return self._transfer("recv", (False, *tensors, peer))
+        return self._transfer("recv", (False, _only(tensors), peer))
 
     @_by_device
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:

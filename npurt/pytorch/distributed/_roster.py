@@ -52,7 +52,7 @@ class Roster:
     """One rank's view of its job, from `init_process_group` to `destroy_process_group`. `job` counts those."""
 
     def __init__(self, store: Any, rank: int, job: int) -> None:
-        # torchrun's store outlives a job, both when it restarts the ranks and when they call `init_process_group` again.
+        # torchrun's store outlives a job: it may restart the ranks, or they may call `init_process_group` again.
         self.store = dist.PrefixStore(f"npurt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         self.rank = rank
         self._job = job

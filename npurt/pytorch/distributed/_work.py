@@ -62,7 +62,7 @@ class Work(dist.Work):
         return self._results
 
     def get_future(self) -> Any:
-        """Return a future that is complete already. It holds an event, which torch makes its users' streams wait for."""
+        """Return a future that is complete already, with an event that torch makes its users' streams wait for."""
         if self._future is None:
             device, (number, stream) = self._channel.device, self._channel.future_stream
             stream.stream.wait(self._end)

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-import torch_npu
 from ranks import line_of, run_cleanly, run_ranks
 
 import npurt
+import torch_npu
 from support import assert_names, free_port
 
 Op = dist.ReduceOp
