@@ -21,10 +21,10 @@ from npurt.pytorch._launch import plain
 from npurt.pytorch._streams import current
 from npurt.pytorch.distributed import _collectives
 from npurt.pytorch.distributed._channel import Channel
+from npurt.pytorch.distributed._job_status import JobStatus
 from npurt.pytorch.distributed._order import GroupOrder
 from npurt.pytorch.distributed._reductions import Reduction
 from npurt.pytorch.distributed._rendezvous import join
-from npurt.pytorch.distributed._roster import Roster
 from npurt.pytorch.distributed._work import Work
 from npurt.runtime import device_count
 
@@ -76,7 +76,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         self._store, self._timeout = options.store, options.timeout
         self._job_ranks = tuple(options.global_ranks_in_group)
         """Empty for the default group."""
-        self._roster: Roster
+        self._job_status: JobStatus
         """`torch.distributed`'s helper sets it, as soon as the group is made."""
         self._name, self._description = options.group_id, "undefined"
         self._gloo: Any = None
@@ -146,7 +146,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         """Block until this rank's calls are done, and leave."""
         self._is_destroyed = True
         if not self._job_ranks:
-            self._roster.leave()
+            self._job_status.leave()
         for peer in sorted(self._channels, key=lambda peer: not self._channels[peer].comm._state.is_idle()):
             _orders.pop(self._channels[peer], None)
             self._channels.pop(peer).close()
@@ -169,7 +169,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     def _begin_collective(self, call: str, device: int) -> Channel:
         channel = self._begin(call, device)
         if channel in _orders:
-            _orders[channel].note(Label(call, call_site()), list(_orders.values()), self._roster.store)
+            _orders[channel].note(Label(call, call_site()), list(_orders.values()), self._job_status.store)
         return channel
 
     def _join(self, call: str, device: int, peer: int | None) -> Channel:
@@ -189,7 +189,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             if peer not in self._channels:
                 member = Membership(rank, len(ranks), device, timeout, None, None)
                 try:
-                    comm = join(call, self._roster, f"group {self._name}{pair}", member, group)
+                    comm = join(call, self._job_status, f"group {self._name}{pair}", member, group)
                 except CommError as error:
                     self._failed_joins[peer] = error
                     raise

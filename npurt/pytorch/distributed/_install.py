@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from npurt.engine import show_folders, wording
 from npurt.pytorch._registration import new_library
 from npurt.pytorch.distributed._group import ProcessGroupHCCL
-from npurt.pytorch.distributed._roster import Roster
+from npurt.pytorch.distributed._job_status import JobStatus
 
 _PARALLELISMS = ("distributed/fsdp", "distributed/pipelining", "distributed/algorithms", "distributed/checkpoint")
 """The parts of torch in which one line of the user's queues many operations, on streams that the user never sees."""
@@ -55,15 +55,15 @@ def _completing_groups(native: Callable[..., Any]) -> Callable[..., Any]:
     Left alone, torch lets a group written in Python replace the backends of all devices.
     """
     signature = inspect.signature(native)
-    roster: Roster | None = None
+    status: JobStatus | None = None
     job = 0
 
     @functools.wraps(native)
     def new_process_group(*args: Any, **kwargs: Any) -> Any:
-        nonlocal roster, job
+        nonlocal status, job
         arguments = signature.bind(*args, **kwargs).arguments
         if not arguments["global_ranks_in_group"]:  # the default group, which begins a job
-            roster, job = None, job + 1
+            status, job = None, job + 1
         backend = arguments["backend"]
         config = c10d.BackendConfig(backend)
         others = dict(config.get_device_backend_map())
@@ -76,7 +76,7 @@ def _completing_groups(native: Callable[..., Any]) -> Callable[..., Any]:
             c10d._world.pg_map[group] = backend, store
             c10d._world.pg_backend_config[group] = str(config)
             job_rank = dist.get_rank() if dist.is_initialized() else group.rank()
-            group._roster = roster = roster or Roster(arguments["store"], job_rank, job)
+            group._job_status = status = status or JobStatus(arguments["store"], job_rank, job)
             group.bound_device_id = arguments.get("device_id")
             if others:
                 group.add_gloo(dist.PrefixStore("cpu/", store))

@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
     text: str
 
 
-class Roster:
+class JobStatus:
     """One rank's view of its job, from `init_process_group` to `destroy_process_group`. `job` counts those."""
 
     def __init__(self, store: Any, rank: int, job: int) -> None:
