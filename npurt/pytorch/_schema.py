@@ -68,7 +68,7 @@ class Schema:
 
 def _check_supported(op: Any) -> None:
     if "c10d" in op.namespace:
-        raise NotImplementedError(f"{op.name()}: the simulator has no collectives of npu tensors; move them to the CPU")
+        raise NotImplementedError(f"{op.name()} got npu tensors outside an 'hccl' group; make the group with that")
     if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
         raise NotImplementedError(f"{op.name()} has no kernel for the CPU, with which the simulator would run it")
     if any(result.alias_info and not result.alias_info.is_write for result in op._schema.returns):
