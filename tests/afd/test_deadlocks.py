@@ -54,7 +54,7 @@ def test_a_session_that_runs_on_a_thread_of_its_own_is_no_deadlock(npurt_spawn):
         step = prepare(comm)
         session = threading.Timer(SLOW, step)
         session.start() if comm.rank else step()
-        comm.barrier()
+        comm.barrier(stream=comm.device.create_stream())
         if comm.rank:
             session.join()
 

@@ -96,7 +96,10 @@ class CpuWindow(DriverWindow):
             if endpoint.error is not None:
                 raise endpoint.error
             has_news = len(exit_reasons) > exits  # a peer may have left because it found a deadlock
-            if now - since >= CHECK_INTERVAL_SECONDS and (has_news or now - searched >= CHECK_INTERVAL_SECONDS):
+            absent = missed(set(exit_reasons)) if exit_reasons else set()
+            if any(exit_reasons[rank].kind == "closed" for rank in absent):
+                self._detector.end_flag_wait()  # the departure is the cause, and will end this wait
+            elif now - since >= CHECK_INTERVAL_SECONDS and (has_news or now - searched >= CHECK_INTERVAL_SECONDS):
                 searched, exits = now, len(exit_reasons)
                 wait = FlagWait(endpoint, label, _explain(label)[0], since, now)
                 if cycle := self._detector.find_flag_deadlock(wait, refresh=has_news):
@@ -105,7 +108,7 @@ class CpuWindow(DriverWindow):
             for reason in exit_reasons.values():
                 if reason.kind != "closed":
                     raise self._fail(label, reason)
-            if exit_reasons and (absent := missed(set(exit_reasons))):
+            if absent:
                 absent_since = absent_since or now
                 if now - absent_since > _CLOSED_PEER_GRACE_SECONDS:
                     raise self._fail(label, exit_reasons[min(absent)])
