@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Callable
 
 from npurt.bootstrap import MAX_NBYTES, Launch
-from npurt.driver import Capability, recent_root_infos
+from npurt.driver import Capability
+from npurt.driver.root_infos import recent_root_infos
 from npurt.engine import current_runtime
 from npurt.runtime import describe
 

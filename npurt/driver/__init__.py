@@ -14,7 +14,6 @@ from npurt.driver._comm import (
     FlagWaitLabel,
     Membership,
     Transfer,
-    recent_root_infos,
 )
 from npurt.driver._discovery import driver_names, load_driver, load_driver_class
 from npurt.driver._dtypes import bfloat16, is_below, is_bfloat16, is_float8, is_half, widen, widen_scaled
@@ -112,7 +111,6 @@ __all__ = [
     "load_driver",
     "load_driver_class",
     "mark_driver_thread",
-    "recent_root_infos",
     "warn_at",
     "widen",
     "widen_scaled",

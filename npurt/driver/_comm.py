@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +10,6 @@ import numpy as np
 
 from npurt.driver._label import Label, Site
 from npurt.errors import CommError, UnsupportedError
-
-recent_root_infos: deque[bytes] = deque(maxlen=16)
-"""The driver's bytes of the last root infos that this process made or rebuilt, and so may be about to join with."""
 
 
 class Membership(NamedTuple):

@@ -15,7 +15,8 @@ import threading
 import time
 from collections.abc import Collection, Container, Iterator
 
-from npurt.driver import JoinLabel, Membership, recent_root_infos
+from npurt.driver import JoinLabel, Membership
+from npurt.driver.root_infos import recent_root_infos
 from npurt_cpu.comm._endpoint import Endpoint
 from npurt_cpu.comm._membership import RootPayload
 from npurt_cpu.comm._wait_graph import Node
