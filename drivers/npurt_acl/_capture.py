@@ -119,7 +119,7 @@ class CaptureStream(QueueingStream):
         self._releases.append(lambda: arguments)
 
     def is_invalidated(self) -> bool:
-        """Return whether a call has spoiled the capture. The device must be current."""
+        """Return whether a call has invalidated the capture. The device must be current."""
         acl, status = self.acl, self.acl.ffi.new("int32_t *")
         acl.call("aclmdlRICaptureGetInfo", self.handle, status, acl.ffi.new("aclmdlRI *"))
         return bool(status[0] == acl.c.ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED)

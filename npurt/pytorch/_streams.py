@@ -96,7 +96,7 @@ def _current_table() -> _StreamTable:
 @critical
 def _replace_table(runtime: Runtime) -> _StreamTable:
     global _table
-    if runtime.driver.settings.driver != "cpu":
+    if runtime.settings.driver != "cpu":
         raise RuntimeError("npurt's torch_npu runs only on the cpu driver; unset NPURT_DRIVER")
     with runtime.lock:
         if _table.runtime is not runtime:

@@ -12,6 +12,8 @@ from support import NPURT, ROOT, assert_names, run, run_cleanly
 
 HOLD_RELEASED_NAMES = {"config.py", "driver/_chips.py"}
 """`Settings` and `CHIPS` were released with the words of the first two drivers in them."""
+SIMULATE_TORCH_NPU = {"pytorch/", "cli/_simulate.py"}
+"""These are no part of the core: they stand for one vendor's package, on one driver."""
 VENDOR_WORDS = re.compile(r"ascend(?!ing)|hccl|\bcann\b|npu-smi|NPURT_(CPU|ACL)_", re.IGNORECASE)
 WORDY = """
 from toy import ToyDriver
@@ -39,7 +41,8 @@ def vendor_words_in(path):
 
 def test_the_cores_logic_and_messages_name_no_vendor_and_no_driver():
     core = ROOT / "npurt"
-    paths = [path for path in core.rglob("*.py") if path.relative_to(core).as_posix() not in HOLD_RELEASED_NAMES]
+    exempt = (*HOLD_RELEASED_NAMES, *SIMULATE_TORCH_NPU)
+    paths = [path for path in core.rglob("*.py") if not path.relative_to(core).as_posix().startswith(exempt)]
     assert [f"{path}:{node.lineno}" for path in paths for node in vendor_words_in(path)] == []
 
 

@@ -33,7 +33,8 @@ BUSY = """
         x = x @ x
 """
 BAD_INDEX = "torch.ones(2, device='npu')[torch.tensor([5], device='npu')]"
-DEFERRED = "torch.Stream(stream_id=999, device_index=0, device_type=20).synchronize()"
+DEFERRED = "torch._C.Stream.synchronize.__wrapped__(torch.Stream(stream_id=999, device_index=0, device_type=20))"
+"""An error in a call from torch's C++ to the device guard, without the wrapper that would raise it at once."""
 STARTS = {
     "other_header": """
         import pathlib

@@ -137,7 +137,7 @@ def attend(x, layout="BSH", heads=2, **options):
         (lambda x: torch_npu.npu_quant_matmul(x, x), "npu_quant_matmul is not in"),
         (lambda x: torch_npu.optim.NpuFusedLamb([x]), "NpuFusedLamb is not in"),
         (lambda x: torch_npu.optim.NpuFusedSGD([x], 1).zero_grad(True), "set_to_none"),
-        (lambda x: torch_npu.distributed.reinit_process_group(), "one rank"),
+        (lambda x: torch_npu.distributed.reinit_process_group(), "reinit_process_group is not in"),
     ],
 )
 def test_what_is_refused(call, part):

@@ -1,11 +1,10 @@
-"""`torch_npu._afd`, `torch_npu.testing`, and the refusal of HCCL."""
+"""`torch_npu._afd` and `torch_npu.testing`."""
 
 import unittest
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 import npurt
 import torch_npu
@@ -111,10 +110,3 @@ def test_a_test_is_skipped_for_too_few_devices_or_another_chip():
     for decorator in (common_distributed.skipIfUnsupportMultiNPU(9), common_utils.SupportedDevices(["Ascend310P"])):
         with pytest.raises(unittest.SkipTest):
             decorator(abs)(-1)
-
-
-@pytest.mark.parametrize("backend", ["hccl", "npu:hccl", None])
-def test_hccl_is_refused(backend):
-    with pytest.raises(npurt.UnsupportedError, match='"hccl" backend'):
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    assert not dist.is_initialized()

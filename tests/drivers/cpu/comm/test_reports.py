@@ -10,9 +10,9 @@ import npurt
 from npurt.debug import annotate
 from npurt.driver import CallStack, CommLabel, Group, Operand
 from npurt_cpu.comm import MAX_MESSAGE, ExitReason, Header, _calls, decode, encode
-from npurt_cpu.comm._deadlock import Node, _describe
 from npurt_cpu.comm._deadlock_report import format_report
 from npurt_cpu.comm._mismatch import disagreement
+from npurt_cpu.comm._wait_graph import Node, describe
 from support import assert_names, error_of, here, set_timeout
 
 
@@ -111,13 +111,13 @@ def wait_node(text, need, kind, communicator="a"):
 def test_a_deadlocks_advice_fits_its_cycle(waits, advice, misfit):
     nodes = {str(i): wait_node("text", str((i + 1) % len(waits)), *wait) for i, wait in enumerate(waits)}
     nodes["bystander"] = wait_node("text", "0", "collective", "c")
-    _, given = _describe("bystander", nodes)
+    _, given = describe("bystander", nodes)
     assert advice in given and misfit not in given
 
 
 def test_a_deadlock_of_many_ranks_is_short_and_keeps_the_odd_one():
     nodes = {str(i): wait_node(f"rank {i}", str((i + 1) % 64), "receives" if i == 50 else "sends") for i in range(64)}
-    lines, advice = _describe("0", nodes)
+    lines, advice = describe("0", nodes)
     text = format_report(lines, {"key of sends": "\n    common stack", "key of receives": "\n    odd stack"}, advice)
     assert_names(text, "and 60 more ranks in the same call\n    common stack", "rank 50\n    odd stack")
     assert text.count("\n") < 10

@@ -10,8 +10,13 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as _c10d
 
 from npurt.pytorch.distributed import install as _install
+from torch_npu._refusal import refused_function as _refused_function
 
 __all__ = ["all_gather_into_tensor_uneven", "is_available", "is_hccl_available", "reduce_scatter_tensor_uneven"]
+
+reinit_process_group = _refused_function(
+    "torch_npu.distributed.reinit_process_group", "call destroy_process_group and then init_process_group"
+)
 
 
 def is_available() -> bool:
