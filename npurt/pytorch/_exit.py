@@ -6,12 +6,14 @@ import ctypes
 import multiprocessing
 import os
 import sys
+import time
 
 from npurt.engine import lost_at_exit, print_lost_errors
 from npurt.errors import NpurtError
 from npurt.pytorch._guard import take_deferred_errors
 from npurt.pytorch._streams import wait_for_running_kernels
 
+_FETCH_SECONDS = 2.0
 _is_forked = False
 """Whether this process was forked since torch was imported."""
 
@@ -28,11 +30,23 @@ os.register_at_fork(after_in_child=_after_fork)
 def finish() -> None:
     """Run once the runtime has ended."""
     wait_for_running_kernels()
+    _let_sent_tensors_be_fetched()
     deferred = [_as_lost(error) for error in take_deferred_errors()]
     print_lost_errors(deferred)
     lost_at_exit.extend(deferred)
     if lost_at_exit:
         _exit_with_failure()
+
+
+def _let_sent_tensors_be_fetched() -> None:
+    """Stay a moment if a CPU tensor was put in a queue and not yet taken, for which its receiver needs this process.
+
+    A real rank is slow to end, so programs put their result and return without noticing that race.
+    """
+    sharer = sys.modules.get("multiprocessing.resource_sharer")
+    deadline = time.monotonic() + _FETCH_SECONDS
+    while multiprocessing.parent_process() and sharer and sharer._resource_sharer._cache and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _as_lost(error: BaseException) -> NpurtError:
