@@ -24,6 +24,7 @@ DEFAULT_TIMEOUT = 600.0
 """How many seconds a communication may wait for a peer, unless `NPURT_TIMEOUT` says otherwise."""
 _MAX_DEVICES = 1024
 _JOB_START = "_NPURT_JOB_START"
+_ONLY_RANK = "_NPURT_ONLY_RANK"
 _IMPORTED_AT = time.time()
 
 
@@ -32,9 +33,14 @@ def job_start() -> float:
     return float(os.environ.get(_JOB_START, _IMPORTED_AT))
 
 
-def job_environment() -> dict[str, str]:
+def job_environment(*, has_only_rank: bool = False) -> dict[str, str]:
     """Return the variables that make a child process part of this job."""
-    return {_JOB_START: repr(job_start())}
+    return {_JOB_START: repr(job_start())} | ({_ONLY_RANK: "1"} if has_only_rank else {})
+
+
+def is_only_rank() -> bool:
+    """Return whether `--only-rank` started this process, so that the other ranks of its job do not exist."""
+    return _ONLY_RANK in os.environ
 
 
 def parse_bool(text: str) -> bool:
@@ -195,6 +201,7 @@ class Settings:
         cpu_memory: The bytes of memory of each simulated device.
         cpu_chip: The chip whose limits the simulator enforces: "a2", "a3" or "950". "generic" only warns.
         cpu_transport: How simulated ranks exchange data: "direct", "mpi" or "gloo". `None` goes by the launcher.
+        cpu_dry: Whether the simulator makes a dry run, in which arrays over 1 MiB hold no data.
         acl_library_path: Folders to search first for CANN's libraries, separated by colons, or `None`.
     """
 
@@ -207,6 +214,7 @@ class Settings:
     cpu_memory = _Setting("NPURT_CPU_MEMORY", _device_memory, 32 << 30)
     cpu_chip = _Setting("NPURT_CPU_CHIP", _choice("generic", "a2", "a3", "950"), "generic")
     cpu_transport = _Setting[str | None]("NPURT_CPU_TRANSPORT", _choice("direct", "mpi", "gloo"), None)
+    cpu_dry = _Setting("NPURT_CPU_DRY", parse_bool, False)
     acl_library_path = _Setting[str | None]("NPURT_ACL_LIBRARY_PATH", str, None)
 
     @classmethod

@@ -16,6 +16,7 @@ __all__ = [
     "ConfigWarning",
     "DeadlockError",
     "DriverError",
+    "DryRunWarning",
     "KernelError",
     "MismatchError",
     "NpurtError",
@@ -137,3 +138,7 @@ class RaceWarning(NpurtWarning):
 
 class UninitializedWarning(NpurtWarning):
     """Work reads device memory that nothing has written."""
+
+
+class DryRunWarning(NpurtWarning):
+    """The host reads values that a dry run never computed, and gets NaN or zero."""

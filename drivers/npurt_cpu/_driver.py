@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import secrets
 from collections.abc import Callable
 from functools import partial
 
-from npurt.config import Settings
+from npurt.config import Settings, is_only_rank
 from npurt.driver import (
     CHIPS,
     SEAM_VERSION,
@@ -27,7 +28,7 @@ from npurt.errors import CommError, UnsupportedError
 from npurt_cpu import _system
 from npurt_cpu._graph import CpuGraph, record_graph
 from npurt_cpu._stream import CpuStream, Fault
-from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, RootPayload, encode
+from npurt_cpu.comm import MAX_RANKS, DeadlockDetector, Endpoint, JoinRequest, OnlyRankComm, RootPayload, encode
 from npurt_cpu.comm.first_contact import ClockedStream, FirstContactChecker
 from npurt_cpu.memory import Memory, PinnedMemory
 from npurt_cpu.transport import (
@@ -62,6 +63,7 @@ class CpuDriver(Driver):
             Capability.SKIP_AFTER_FAILURE,
             Capability.DIAGNOSIS,
             Capability.MATMUL,
+            Capability.DRY_RUN,
         }
     )
 
@@ -81,6 +83,10 @@ class CpuDriver(Driver):
     @property
     def _is_named_chip(self) -> bool:
         return self.settings.cpu_chip != "generic"
+
+    @property
+    def _is_only_rank(self) -> bool:
+        return self.settings.cpu_dry and is_only_rank()
 
     def device_count(self) -> int:
         return len(self._physical)
@@ -131,6 +137,8 @@ class CpuDriver(Driver):
             del self._uncleared[label]
 
     def create_root_info(self, device: int | None, spans_hosts: bool) -> bytes:
+        if self._is_only_rank:
+            return secrets.token_bytes(16)
         name = self.settings.cpu_transport or default_transport(spans_hosts)
         try:
             transport = self._transport(name)
@@ -143,6 +151,8 @@ class CpuDriver(Driver):
         return encode(server.root)
 
     def join(self, root_info: bytes, member: Membership, label: Label) -> DriverComm:
+        if self._is_only_rank:
+            return OnlyRankComm(member, self.virtual_memory(member.device))
         root = RootPayload.parse(root_info)
         if member.size > MAX_RANKS:
             raise UnsupportedError(f"size is {member.size}, but the cpu driver takes {MAX_RANKS} ranks at most")

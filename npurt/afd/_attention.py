@@ -8,12 +8,14 @@ import numpy as np
 
 from npurt.afd._context import ATTENTION, FFN, MICRO_BATCH_ID
 from npurt.afd._diagnosis import explain_send
+from npurt.afd._dry import have_values, missing_tokens, spread_evenly
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, blocks, check_range, copy_rows
 from npurt.afd._operator_context import FIRST_EMPTY_ID, OperatorContext, Values, check_peer_size
 from npurt.afd._schedulers import take_results
 from npurt.afd._window import Sent, Window
 from npurt.driver import widen
+from npurt.engine import Contents
 from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream, wrap
 
 _INT32 = ("int32",)
@@ -96,13 +98,20 @@ def attention_to_ffn(
     )
     mask = None if active_mask is None else operands.array("active_mask", active_mask, ("bool",), dimensions.tokens)
     flags_all_ranks = not operands.flag("sync_flag", sync_flag)
-    operands.check_fit(hidden + 4 if quant_mode else 2 * hidden, "attn_to_ffn_token_size")
+    width = hidden + 4 if quant_mode else 2 * hidden
+    operands.check_fit(width, "attn_to_ffn_token_size")
     if len(sizes) <= dimensions.sessions:
         raise ValueError(f"{name}: session_num={dimensions.sessions} leaves no FFN rank among {len(sizes)} ranks")
     first = as_int(f"{name}: ffn_start_rank_id", ffn_start_rank_id, 0, dimensions.sessions)
     ffn_ranks = range(first, first + len(sizes) - dimensions.sessions)
     for rank in ffn_ranks:
         check_peer_size(name, sizes, rank, dimensions, FFN)
+
+    token_values = [Contents(array._span) for array in (x, scales) if array is not None]
+    id_values, mask_values = (
+        Contents(expert_ids._span),
+        Contents((expert_ids if active_mask is None else active_mask)._span),
+    )
 
     def send(context: OperatorContext) -> None:
         # This comes before any input is checked, since an input may be a stopped operator's output, such as layer -1.
@@ -111,12 +120,15 @@ def attention_to_ffn(
         session, batch, layer = get_session(), get_batch(), get_layer()
         assert context.peers is not None
         context.peers.announce_session(session)
-        active = len(tokens) if mask is None else int(mask.sum())
-        check_range("expert_ids", routed[:active], routed_count)
-        experts = np.hstack([routed[:active], np.tile(routed_count + np.arange(shared), (active, 1))]).ravel()
+        active = int(mask.sum()) if mask is not None and mask_values.are_computed() else len(tokens)
+        chosen = (routed if id_values.are_computed() else spread_evenly(routed, routed_count))[:active]
+        check_range("expert_ids", chosen, routed_count)
+        experts = np.hstack([chosen, np.tile(routed_count + np.arange(shared), (active, 1))]).ravel()
         ranks, local_ids = _route(table[layer][experts], session, ffn_ranks)
         sources = np.arange(active).repeat(dimensions.slots)
-        if factors is not None:
+        if not all(contents.are_computed() for contents in (*token_values, id_values, mask_values)):
+            payload = missing_tokens(active, width)
+        elif factors is not None:
             payload, sources = _quantize(tokens, sources, factors, experts), np.arange(len(sources))
         else:
             payload = _quantize(tokens, np.arange(active)) if quant_mode else tokens.view(np.uint8)
@@ -133,7 +145,8 @@ def attention_to_ffn(
         context.in_flight[batch] = Sent(session, ranks, flags_all_ranks)
         for rank, row in rows.items():
             slots = np.flatnonzero(ranks == rank)
-            copy_rows(peers[rank].records(payload.shape[1]), base + slots, payload, sources[slots])
+            if context.holds_tokens(peers[rank]):
+                copy_rows(peers[rank].records(width), base + slots, payload, sources[slots])
             row[2 + slots], row[1] = local_ids[slots], layer
             context.signal(rank)
             row[0] = 1
@@ -238,15 +251,19 @@ def attention_worker_combine(
     ]
     y, next_layer = (span.borrow(writable=True) for span in outputs)
 
+    y_values, weight_values = Contents(outputs[0]), Contents(expert_scales._span)
+
     def combine(context: OperatorContext) -> None:
         if not (take_results(context) if schedules else not context.is_stopped):
             y[...], next_layer[0] = 0, -1
             return
-        results = (
-            context.window.records(2 * hidden)
-            .view(dtype)
-            .reshape(*dimensions.grid(ATTENTION), hidden)[context[MICRO_BATCH_ID]]
-        )
+        next_layer[0] = get_layer() + 1
+        slots, records = dimensions.tokens * dimensions.slots, context.window.records(2 * hidden)
+        own = slice(context[MICRO_BATCH_ID] * slots, (context[MICRO_BATCH_ID] + 1) * slots)
+        if not (weight_values.are_computed() and have_values(context, records, own)):
+            y_values.mark(are_computed=False)
+            return
+        results = records[own].view(dtype).reshape(dimensions.tokens, dimensions.slots, hidden)
         with np.errstate(all="ignore"):  # the slots of a masked token hold arbitrary bits
             for block in blocks(len(y), 8 * hidden):
                 total, words = np.zeros(y[block].shape, np.float32), np.empty(y[block].shape, np.uint32)
@@ -256,7 +273,6 @@ def attention_worker_combine(
                         term *= weights[block, slot, None]
                     total += term
                 y[block] = total
-        next_layer[0] = get_layer() + 1
 
     batch_field = call.field(MICRO_BATCH_ID)
     writes = [*outputs, batch_field] if schedules else outputs

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from npurt.afd._context import ATTENTION, FFN, OUT_NUM, POLLING_INDEX
+from npurt.afd._dry import have_values, missing_tokens
 from npurt.afd._holder import ScheduleContextHolder
 from npurt.afd._operands import HALVES, Operands, check_range, copy_rows
 from npurt.afd._operator_context import EMPTY_ID, FIRST_EMPTY_ID, OperatorContext, check_peer_size
 from npurt.afd._schedulers import take_sessions
 from npurt.afd._window import Window
+from npurt.engine import Contents
 from npurt.runtime import Array, Stream, allocate_device, as_int, resolve_stream, wrap
 
 _ID_NAMES = ("session_ids", "micro_batch_ids", "token_ids", "expert_offsets")
@@ -114,6 +116,8 @@ def ffn_worker_batching(
     outputs = [allocate_device(stream_state.device, shape, np.dtype(kind), stream_state) for shape, kind in forms]
     y, groups, *origins, scales, total, layer_ids = (span.borrow(writable=True) for span in outputs)
 
+    token_values = [Contents(outputs[0]), Contents(outputs[6])][: 1 + is_quantized]
+
     def sort(context: OperatorContext) -> None:
         for output in (groups, *origins, scales, total, layer_ids):
             output[...] = 0
@@ -136,6 +140,10 @@ def ffn_worker_batching(
             output[:count] = values
         layer_ids[:count] = layers[row]
         records = np.ravel_multi_index([output[:count] for output in origins], dimensions.grid(FFN))
+        if not have_values(context, context.window.records(token_bytes + 4 * is_quantized), records):
+            for contents in token_values:
+                contents.mark(are_computed=False)
+            return
         copy_rows(y.view(np.uint8), np.arange(count), context.window.records(token_bytes), records)
         if is_quantized:
             scales[:count] = context.window.records(4, hidden)[records].view(np.float32).ravel()
@@ -206,6 +214,7 @@ def ffn_to_attention(
             check_peer_size(name, sizes, rank, dimensions, ATTENTION)
     else:
         table = operands.array("attn_rank_table", attn_rank_table, ("int32",), dimensions.sessions)
+    result_values = Contents(x._span)
     own_rank = operands.window_state(window).comm.rank
 
     def send(context: OperatorContext) -> None:
@@ -219,9 +228,11 @@ def ffn_to_attention(
             raise ValueError(
                 f"a result would go to rank {own_rank}, this FFN rank; give sessions' ranks in attn_rank_table"
             )
+        payload = results if result_values.are_computed() else missing_tokens(*results.shape)
         for rank, peer in peers.items():
             rows = np.flatnonzero(ranks == rank)
-            copy_rows(peer.records(results.shape[1]), records[rows], results, rows)
+            if context.holds_tokens(peer):
+                copy_rows(peer.records(results.shape[1]), records[rows], payload, rows)
             context.signal(rank)
             peer.info().reshape(-1)[records[rows]] = 1
             context.signal(rank)

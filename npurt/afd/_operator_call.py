@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from npurt.afd._context import (
     own_fields,
     unpack,
 )
+from npurt.afd._dry import run_dry
 from npurt.afd._operator_context import OperatorContext, WindowView
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
-from npurt.engine import Allocation, HostCall, Operation, StreamState, call_site, enqueue
+from npurt.engine import Allocation, Contents, ControlCall, Operation, StreamState, call_site, enqueue
 from npurt.errors import ClosedError
 from npurt.runtime import ArraySpan, read_now, span_of
 
@@ -122,7 +124,9 @@ class OperatorCall:
         context = OperatorContext(
             window, fields, self.binding.origin or fields, self.workspace, self.window_state, label
         )
-        commands = [HostCall(body, (context,))]
+        if context.is_dry:
+            body = partial(run_dry, body, [*map(Contents, reads)], [*map(Contents, writes)])
+        commands = [ControlCall(body, (context,))]
         enqueue(Operation(self.name, label.site, stream_state, reads, writes, commands, retains=undeclared))
         if self.window_state is not None:
             self.window_state.comm._state.note_window_work(stream_state)

@@ -17,6 +17,7 @@ from npurt.afd._context import (
 )
 from npurt.afd._window import WindowState
 from npurt.driver import FlagWaitLabel, Label, format_callers
+from npurt.engine import MAX_DRY_BYTES
 from npurt.errors import AbortedError, CommTimeoutError
 from npurt.runtime import ArraySpan
 
@@ -72,6 +73,7 @@ class OperatorContext:
         self.window = window
         self.in_flight = {} if window_state is None else window_state.in_flight
         self.peers = None if window_state is None else window_state.peers
+        self.is_dry = context.runtime.services.is_dry
         self._label = label
         self._runtime = context.runtime
         self._timeout = context.runtime.settings.timeout
@@ -103,6 +105,10 @@ class OperatorContext:
         side = 1 - self.window.side
         check_peer_size(self._label.name, self._handle.sizes, rank, self.dimensions, side)
         return WindowView(self.dimensions, side, self._handle.memory(rank))
+
+    def holds_tokens(self, window: WindowView) -> bool:
+        """Return whether tokens are stored in a window, which in a dry run they are only if it is small."""
+        return not self.is_dry or self.dimensions.window_bytes(window.side) <= MAX_DRY_BYTES
 
     def signal(self, rank: int | None = None) -> None:
         """Make earlier writes visible before later ones to `rank`, or to all ranks, and wake their waits.

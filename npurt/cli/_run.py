@@ -23,4 +23,4 @@ def execute(options: argparse.Namespace) -> int:
     if options.ranks is None and "-n" in options.arguments:
         print("npurt run: starting 1 rank; a -n that comes after the script is the script's", file=sys.stderr)
     command = ["module" if options.is_module else "script", options.script, *options.arguments]
-    return run_ranks("npurt run", options.ranks or 1, command, environment_for(options))
+    return run_ranks("npurt run", options, command, environment_for(options))

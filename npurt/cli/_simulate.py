@@ -42,7 +42,7 @@ def execute(options: argparse.Namespace) -> int:
         _become(command, environment)
     environment["MASTER_ADDR"] = _LOOPBACK
     environment["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(_free_port())
-    return run_ranks("npurt simulate", options.ranks, _as_rank_command(command), environment)
+    return run_ranks("npurt simulate", options, _as_rank_command(command), environment)
 
 
 def _check_requirements() -> None:

@@ -18,6 +18,7 @@ from npurt.comm._transfers import make_item, make_items
 from npurt.comm._work import Work
 from npurt.driver import Capability, Group, Membership, format_callers, format_site
 from npurt.engine import call_site, current_runtime, summarize_error, wait_for_result
+from npurt.errors import UnsupportedError
 from npurt.runtime import (
     Array,
     Device,
@@ -695,6 +696,11 @@ class Communicator(NotPicklable):
             [(0, 2), (0, 1), (1, 2)]
         """
         _check_name(name)
+        if self._state.runtime.services.is_only_rank:
+            raise UnsupportedError(
+                "split needs every rank's color and key, but --only-rank runs one rank; leave that option out, or "
+                "make each group with Communicator(RootInfo.create(), rank=, size=, device=)"
+            )
         key = as_int("split: key", key, -(2**63), 2**63 - 1)
         number = 0 if color is None else as_int("split: color", color, -(2**63), 2**63 - 1)
         choices = self._share(np.array([color is not None, number, key], np.int64)).tolist()

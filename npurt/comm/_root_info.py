@@ -123,7 +123,7 @@ def share_root_info(launch: Launch, device: int, timeout: float) -> RootInfo:
     """Create a root info on rank 0 of a launcher's job, and return it on every rank. Every rank must call it."""
     from npurt.bootstrap.store import choose_store  # this loads `socket`
 
-    if launch.size == 1:
+    if launch.size == 1 or current_runtime().services.is_only_rank:
         return create_root_info(device, spans_hosts=False)
     store = choose_store(launch)
     data = bytes(create_root_info(device, spans_hosts=launch.spans_hosts)) if launch.rank == 0 else b""

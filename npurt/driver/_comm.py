@@ -188,6 +188,34 @@ class DriverComm(ABC):
             label: The operation's name and source line, for error messages.
         """
 
+    def dry_collective(self, stream: Any, work: Collective, label: Label, has_values: list[bool]) -> None:
+        """Queue a collective that matches its peers' as ever, but moves data only if every rank has values.
+
+        A dry run calls it in place of `collective`. Needs `Capability.DRY_RUN`.
+
+        Args:
+            stream: The `DriverStream` to run on.
+            work: This rank's part.
+            label: The operation's name and source line, for error messages.
+            has_values: One flag, which is valid once the stream gets here: whether this rank can take part with real
+                data. The collective clears it if it leaves the output unwritten.
+        """
+        raise UnsupportedError("this driver has no dry runs")
+
+    def dry_transfer(self, stream: Any, transfers: Sequence[Transfer], label: Label, has_values: list[bool]) -> None:
+        """Queue transfers that match their peers' as ever, but move data only if the sender has values.
+
+        A dry run calls it in place of `transfer`. Needs `Capability.DRY_RUN`.
+
+        Args:
+            stream: The `DriverStream` to run on.
+            transfers: The sends and receives, which form one operation.
+            label: The operation's name and source line, for error messages.
+            has_values: A flag for each transfer, valid once the stream gets here. A send's says whether it has real
+                data. A receive's is to be cleared if it gets none.
+        """
+        raise UnsupportedError("this driver has no dry runs")
+
     def create_window(self, stream: Any, nbytes: int, label: Label) -> DriverWindow:
         """Queue a collective that makes a window, and return without waiting for it. Needs `Capability.WINDOWS`.
 

@@ -39,6 +39,7 @@ class Capability(enum.Enum):
     DIAGNOSIS = "detection of mismatches, deadlocks and dead peers"
     MATMUL = "matrix products"
     DLPACK = "a DLPack device type"
+    DRY_RUN = "dry runs"
 
 
 class CopyKind(enum.Enum):

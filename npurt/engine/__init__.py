@@ -5,8 +5,19 @@ from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import annotation, call_site, show_folders, skip_folders
 from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
-from npurt.engine._commands import Command, Copy, CreateWindow, HostCall, NativeCall, RunCollective, RunTransfers
+from npurt.engine._commands import (
+    Command,
+    ControlCall,
+    Copy,
+    CreateWindow,
+    HostCall,
+    NativeCall,
+    RunCollective,
+    RunTransfers,
+)
+from npurt.engine._contents import MAX_DRY_BYTES, NAN_BYTE, Contents, holds_no_data, warn_of_missing_values
 from npurt.engine._device_state import DeviceState
+from npurt.engine._dry import DryHostAccesses
 from npurt.engine._failure import FailureCursor, summarize_error
 from npurt.engine._footprint import Footprint
 from npurt.engine._graph import GraphLabel, GraphState, Replay
@@ -27,22 +38,27 @@ from npurt.engine._operation import CommInfo, Operation
 from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
 from npurt.engine._scheduling import enqueue, note_empty_wait, stream_wait
-from npurt.engine._services import observer_factories
+from npurt.engine._services import Services, observer_factories
 from npurt.engine._span import IndexedSpan, Span, Touched
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
 from npurt.engine._wording import wording
 
 __all__ = [
+    "MAX_DRY_BYTES",
+    "NAN_BYTE",
     "Allocation",
     "CallOrder",
     "Clock",
     "CommInfo",
     "Command",
     "CommunicatorRank",
+    "Contents",
+    "ControlCall",
     "Copy",
     "CreateWindow",
     "DeviceState",
+    "DryHostAccesses",
     "FailureCursor",
     "Footprint",
     "GraphLabel",
@@ -61,6 +77,7 @@ __all__ = [
     "RunCollective",
     "RunTransfers",
     "Runtime",
+    "Services",
     "Span",
     "StreamState",
     "Timestamp",
@@ -74,6 +91,7 @@ __all__ = [
     "end_runtime",
     "enqueue",
     "hold_stream",
+    "holds_no_data",
     "host_query",
     "host_wait",
     "lost_at_exit",
@@ -91,5 +109,6 @@ __all__ = [
     "wait_for_result",
     "wait_until",
     "warn_at",
+    "warn_of_missing_values",
     "wording",
 ]

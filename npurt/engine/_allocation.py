@@ -19,12 +19,13 @@ import numpy as np
 from npurt._threads import critical
 from npurt.driver import Site, format_site, host_bytes
 from npurt.engine._call_site import call_site
-from npurt.errors import ClosedError
+from npurt.errors import ClosedError, OutOfMemoryError
 from npurt.memory import HostAllocator
 
 if TYPE_CHECKING:
     from npurt.engine._capture import CapturedStream
     from npurt.engine._device_state import DeviceState
+    from npurt.engine._intervals import IntervalMap
     from npurt.engine._runtime import Runtime
     from npurt.engine._stream_state import StreamState
 
@@ -55,6 +56,7 @@ class Allocation:
         "freed_at",
         "history",
         "is_live",
+        "missing",
         "nbytes",
         "owner",
         "release",
@@ -88,6 +90,8 @@ class Allocation:
         """The position of the last operation that uses it, on each stream. The allocator delays reuse until then."""
         self.history: object = None
         """The race checker's record of the accesses to it."""
+        self.missing: IntervalMap[bool] | None = None
+        """In a dry run: which of its bytes were left uncomputed, once any were."""
         self.attachment: object = None
         """State of a higher layer that belongs to this memory and lives as long, such as an AFD window's handle."""
         self.freed_at: Site | None = None
@@ -175,12 +179,19 @@ class AllocationTable:
         if stream is not None:
             stream.check_open()
         owner = self._register(device, nbytes, site, allocator.free)
-        if nbytes and self._runtime.captures and (pool := self._captured_pool(device, stream)) is not None:
-            allocator.allocate(owner.allocation, pool)
+        if not nbytes:
+            return owner
+        pool = self._captured_pool(device, stream) if self._runtime.captures else None
+        try:
+            allocator.allocate(owner.allocation, pool or stream)
+        except OutOfMemoryError:
+            for hook in self._runtime.services.observers.ran_out_of_memory:
+                hook(owner.allocation)
+            raise
+        if pool is not None:
             self._announce(owner.allocation, owner.allocation.block.address, None)
             pool.capture.note_allocation(owner.allocation, None if stream is None else pool)
-        elif nbytes:
-            allocator.allocate(owner.allocation, stream)
+        else:
             position = 0 if stream is None else stream.take_position() if takes_position else stream.position
             self._announce(owner.allocation, owner.allocation.block.address, stream, position)
         return owner

@@ -16,6 +16,7 @@ from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import RecordedEvent, Timestamp
+from npurt.engine._dry import dry_commands
 from npurt.engine._graph_memory import GraphMemory
 from npurt.engine._observer import Observers
 from npurt.engine._operation import Operation
@@ -199,6 +200,8 @@ class Capture:
                 span.allocation.check_live()
                 span.allocation.uses[stream] = captured.label.position
             self._join(source, stream, waits, captured.label)
+            if source.runtime.services.is_dry:
+                captured.commands = dry_commands(captured)
             self.steps.append(self.memory.add(captured))
             stream.clock, stream.last = captured.clock, captured.label
             for hook in self._observers.queued:

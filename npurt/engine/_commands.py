@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -21,6 +22,10 @@ from npurt.driver import (
     StridedCopy,
     StridedElementwise,
     Transfer,
+    apply_elementwise,
+    apply_matmul,
+    apply_strided_copy,
+    apply_strided_elementwise,
 )
 
 
@@ -38,6 +43,12 @@ class HostCall(NamedTuple):
 
     function: Callable[..., object]
     args: tuple[Any, ...] = ()
+
+
+class ControlCall(HostCall):
+    """A host call that a dry run makes too, because what follows depends on more than the values that it computes."""
+
+    __slots__ = ()
 
 
 class NativeCall(NamedTuple):
@@ -58,6 +69,13 @@ class RunTransfers(NamedTuple):
 
     comm: DriverComm
     transfers: Sequence[Transfer]
+
+
+class RunDry(NamedTuple):
+    """Do a communication of a dry run. `has_values` is as in `DriverComm.dry_collective` and `dry_transfer`."""
+
+    communication: RunCollective | RunTransfers
+    has_values: list[bool]
 
 
 class CreateWindow:
@@ -87,6 +105,7 @@ Command = (
     | PeerCopy
     | RunCollective
     | RunTransfers
+    | RunDry
     | CreateWindow
     | LaunchGraph
 )
@@ -116,5 +135,25 @@ def launch(command: Command, stream: DriverStream, label: Label) -> None:
         stream.copy_peer(command, label)
     elif isinstance(command, StridedElementwise):
         stream.elementwise_strided(command, label)
-    else:
+    elif isinstance(command, CreateWindow):
         command.window = command.comm.create_window(stream, command.nbytes, label)
+    elif isinstance(inner := command.communication, RunCollective):
+        inner.comm.dry_collective(stream, inner.collective, label, command.has_values)
+    else:
+        inner.comm.dry_transfer(stream, inner.transfers, label, command.has_values)
+
+
+def run_here(command: Command) -> None:
+    """Do a command that involves no peer, on this thread. The host must be able to address its memory."""
+    if isinstance(command, HostCall):
+        command.function(*command.args)
+    elif isinstance(command, Elementwise):
+        apply_elementwise(command)
+    elif isinstance(command, StridedElementwise):
+        apply_strided_elementwise(command)
+    elif isinstance(command, Matmul):
+        apply_matmul(command)
+    elif isinstance(command, Copy):
+        ctypes.memmove(command.target, command.source, command.nbytes)
+    elif isinstance(command, StridedCopy | PeerCopy):
+        apply_strided_copy(command.copy if isinstance(command, PeerCopy) else command)

@@ -53,7 +53,7 @@ class GraphMemory:
         detached = copy.copy(operation)
         detached.reads = [span.detached() for span in operation.reads]
         detached.writes = [span.detached() for span in operation.writes]
-        detached.indexed = ()
+        detached.indexed = detached.updates = ()
         self.reads += detached.reads
         self.writes += detached.writes
         self.retains += [*operation.retains, *(span.detached() for span in operation.indexed)]

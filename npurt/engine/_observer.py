@@ -70,6 +70,9 @@ class Observer:
     def allocated(self, allocation: Allocation, stream: StreamState | None, position: int) -> None:
         """Memory was handed out. If it came from the pool of a stream, it took that `position` there."""
 
+    def ran_out_of_memory(self, allocation: Allocation) -> None:
+        """A device had no room for an allocation, which is about to raise."""
+
     def exported(self, allocation: Allocation) -> None:
         """Outside code got the memory's address or a view of it."""
 
@@ -117,6 +120,7 @@ class Observers:
         self.host_waited = bound(Observer.host_waited)
         self.host_accessed = bound(Observer.host_accessed)
         self.allocated = bound(Observer.allocated)
+        self.ran_out_of_memory = bound(Observer.ran_out_of_memory)
         self.exported = bound(Observer.exported)
         self.freed = bound(Observer.freed)
         self.for_capture = bound(Observer.for_capture)

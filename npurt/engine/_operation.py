@@ -71,6 +71,7 @@ class Operation:
         "retains",
         "site",
         "stream",
+        "updates",
         "writes",
     )
 
@@ -102,6 +103,8 @@ class Operation:
         self.retains = retains
         self.indexed: Sequence[IndexedSpan] = ()
         """Further accesses, whose bytes are known only once it has run."""
+        self.updates: Sequence[Span] = ()
+        """Those of its `writes` whose old values it may use or keep, where that is too unsure for `reads`."""
         self.after: RecordedEvent | None = None
         """An event of another stream that it waits for. A refused operation leaves no such wait behind."""
 

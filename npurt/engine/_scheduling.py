@@ -15,6 +15,7 @@ from npurt.engine._call_site import call_site
 from npurt.engine._capture import CapturedStream, capture_of
 from npurt.engine._clock import RecordedEvent
 from npurt.engine._commands import launch
+from npurt.engine._dry import dry_commands
 from npurt.engine._observer import Observers
 from npurt.engine._operation import Operation
 from npurt.engine._stream_state import StreamState
@@ -38,6 +39,7 @@ def enqueue(
     if runtime.captures and (capture := capture_of(operation)) is not None:
         return capture.add(operation, orders)
     observers = runtime.services.observers if is_observed else _NO_OBSERVERS
+    commands = dry_commands(operation) if runtime.services.is_dry else operation.commands
     waits = _waits_of(operation, orders) if orders or operation.after is not None else ()
     with stream.lock:
         stream.check_open()
@@ -66,7 +68,7 @@ def enqueue(
                 hook(operation)
             stream.own_work.latest[operation.later_failures] = position, clock
             is_launching = True
-            for command in operation.commands:
+            for command in commands:
                 launch(command, stream.handle, label)
                 has_launched = True
             stream.clock, stream.position = clock, position

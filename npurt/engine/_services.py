@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from npurt.config import Settings
+from npurt.config import Settings, is_only_rank
 from npurt.driver import Capability, load_driver
 from npurt.engine._cached import locked_cached_property
 from npurt.engine._observer import Observer, Observers
@@ -22,8 +22,8 @@ from npurt.memory import (
     parse_options,
 )
 
-observer_factories: list[Callable[[Settings, bool], list[Observer]]] = []
-"""What makes each runtime's observers, from its settings and whether it is checked.
+observer_factories: list[Callable[[Settings, Services], list[Observer]]] = []
+"""What makes each runtime's observers, from its settings and services.
 
 They live in a higher layer, so `npurt` adds `choose_observers` here.
 """
@@ -43,6 +43,13 @@ class Services:
         self.lock = threading.RLock()
         self.driver = load_driver(settings.driver, settings)
         self.has_host_access = Capability.HOST_ACCESS in self.driver.capabilities
+        self.is_dry = Capability.DRY_RUN in self.driver.capabilities and settings.cpu_dry
+        self.is_only_rank = self.is_dry and is_only_rank()
+        """Whether this process stands alone for a job whose other ranks do not exist."""
+        self.contents_lock = threading.Lock()
+        """Guards each allocation's `missing`."""
+        self.dry_warnings: set[tuple[str, int]] = set()
+        """The lines that have been told of reading values which were never computed."""
         self.started_observers: list[Observer] = []
         self._settings = settings
         self._device_allocators: dict[int, DeviceAllocator] = {}
@@ -54,9 +61,7 @@ class Services:
 
     @locked_cached_property
     def observers(self) -> Observers:
-        self.started_observers = [
-            observer for factory in observer_factories for observer in factory(self._settings, self.is_checked)
-        ]
+        self.started_observers = [each for factory in observer_factories for each in factory(self._settings, self)]
         return Observers(self.started_observers)
 
     @locked_cached_property

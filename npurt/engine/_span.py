@@ -69,6 +69,11 @@ class Span:
         """The bytes in one element, so that a report can give a range in elements."""
         return 1
 
+    @property
+    def is_floating(self) -> bool:
+        """Whether its elements can be NaN."""
+        return False
+
     def describe(self) -> str:
         """Say what kind of array it is, for a report."""
         return f"{self.nbytes}-byte"

@@ -40,6 +40,8 @@ class StreamState(Resource):
         """How far the program has waited on the host. All that it does afterwards is ordered after this."""
         self.completed = 0
         """How far the work is known to be done, by any means. It lets memory be reused, and orders nothing."""
+        self._awaited_for_memory = 0
+        """How far an allocator has waited."""
         self.successors: tuple[Succession, ...] = ()
         """Once it is closed: the streams that run after it and have dropped it from their clocks."""
         self.shortcut: Succession | None = None
@@ -142,7 +144,12 @@ class StreamState(Resource):
             self.device.forget_stream(self)
 
     def has_completed(self, position: int) -> bool:
-        """Return whether the work up to `position` is done. It never blocks, and orders nothing."""
+        """Return whether the work up to `position` is done. It never blocks, and orders nothing.
+
+        A dry run's streams are far quicker than real ones. So there, only what the host has waited for counts.
+        """
+        if self.runtime.services.is_dry:
+            return position <= max(self.synchronized, self._awaited_for_memory)
         if position <= self.completed:
             return True
         try:
@@ -189,8 +196,11 @@ class StreamState(Resource):
                 if (before := hold.earlier_work.get(self)) is not None:
                     before.event.synchronize(None, Label("a wait for memory", call_site()))
                     self.note_completed(before.timestamp.position)
+                    self._awaited_for_memory = max(self._awaited_for_memory, before.timestamp.position)
                 return hold.site
+        position = self.position
         self.drain()
+        self._awaited_for_memory = position
         return None
 
     def pending(self) -> Sequence[tuple[Timestamp, Waitable]]:

@@ -111,6 +111,10 @@ class DeviceAllocator(Allocator):
     def empty_cache(self) -> None:
         self._run(self._flush())
 
+    @property
+    def reserved_bytes(self) -> int:
+        return self._ledger.reserved_bytes.current
+
     def set_fraction(self, fraction: float) -> None:
         self.fraction = fraction
         self._cap = int(fraction * self._capacity) if fraction < 1 else None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
-from npurt.engine import wait_for_result
+from npurt.driver import Label
+from npurt.engine import Contents, call_site, holds_no_data, wait_for_result, warn_of_missing_values
+from npurt.pytorch._dry import span_of
 from npurt.pytorch._launch import Launch
 from npurt.pytorch._reuse import record_stream
 from npurt.pytorch._storage import HOST, memory_of, pinned_memory_of
@@ -61,7 +64,8 @@ def _copy_with_host(target: Any, source: Any, non_blocking: bool) -> None:
         stream.state.check_not_capturing("a blocking copy" if blocks else "a copy from pageable memory")
     if is_upload:
         # Pageable memory is staged before the call returns, and so is also safe from Ctrl-C in a blocking call.
-        values = source.detach().clone() if pinned is None else launch.read(source, pinned)
+        is_skipped = stream.is_dry and holds_no_data(memory_of(target))
+        values = launch.read(source, pinned) if pinned else None if is_skipped else source.detach().clone()
         into = launch.write(target, memory_of(target))
     else:
         values = launch.read(source, memory_of(source))
@@ -75,6 +79,9 @@ def _copy_with_host(target: Any, source: Any, non_blocking: bool) -> None:
         if not is_upload and pinned is None:
             pending.clear()  # the program has its tensor back
         raise
+    if stream.is_dry and pinned is None and not is_upload and not Contents(span := span_of(source)).are_computed():
+        warn_of_missing_values(Label("a copy to the host", call_site()), span)
+        into.fill_(math.nan if span.is_floating and into.is_floating_point() else 0)
 
 
 def _copy_unless_cancelled(targets: list[Any], values: Any) -> None:

@@ -10,8 +10,9 @@ import torch
 
 from npurt.engine import IndexedSpan, wait_for_result
 from npurt.pytorch._copy import copy_
+from npurt.pytorch._dry import OVERFLOW_FLAG, DryCall, contents_of, if_computed
 from npurt.pytorch._factories import resize_to
-from npurt.pytorch._indexing import has_few_indices, note_indices
+from npurt.pytorch._indexing import has_few_indices, indices_in, note_indices
 from npurt.pytorch._kernel import compute, own_views
 from npurt.pytorch._launch import Launch, plain
 from npurt.pytorch._plan import Plan, make_plan, map_items, tensors_in
@@ -107,9 +108,13 @@ def _on_host(schema: Schema, launch: Launch, named: dict[str, Any]) -> tuple[dic
             indexed = IndexedSpan(whole, is_write=name in schema.written)
             launch.declare(memory, indexed, indexed.is_write)
             arguments[name] = alias_of(value, memory, layout, offset)
-            before.append(
-                functools.partial(note_indices, indexed.touched, whole.address, layout, schema.find_indices, arguments)
+            note = functools.partial(
+                note_indices, indexed.touched, whole.address, layout, schema.find_indices, arguments
             )
+            if launch.stream.is_dry:  # the indices may have values though the kernel is skipped
+                launch.first = [launch.control_call(if_computed(indices_in(named), note))]
+            else:
+                before.append(note)
         elif name == "self" and schema.scales_self and named.get("beta") == 0:  # as in BLAS, it is then not read
             arguments[name] = torch.zeros((), dtype=value.dtype, device=HOST).expand(value.shape)
         else:
@@ -127,9 +132,10 @@ def _argument(schema: Schema, launch: Launch, name: str, value: Any) -> Any:
         return HOST if type(value) is torch.device else value
     if value.is_cpu:
         return value.clone()
-    if name not in schema.written:
+    if name not in schema.written or (launch.stream.is_dry and (schema.name, name) == OVERFLOW_FLAG):
         return launch.read(value, memory_of(value))
-    return launch.write(value, memory_of(value), reads=schema.accumulates and name not in schema.outs)
+    may_read = not schema.overwrites and name not in schema.outs
+    return launch.write(value, memory_of(value), reads=may_read and schema.accumulates, may_read=may_read)
 
 
 def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
@@ -169,8 +175,12 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
     arguments, before = _on_host(schema, launch, named)
     outs = [name for name in schema.outs if isinstance(arguments[name], Tensor)]
     outcome: list[Any] = []
+    dry = DryCall(schema, named) if stream.is_dry else None
 
     def run() -> None:
+        if dry is not None and not dry.prepare(arguments):
+            outcome.append(None)
+            return
         for step in before:
             step()
         arguments.update(own_views(schema, arguments), **{name: arguments[name].clone() for name in outs})
@@ -179,13 +189,15 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
         except Exception as error:
             outcome.append(error.with_traceback(None))
 
-    operation = launch.queue(schema.name, run)
+    operation = launch.queue_commands(schema.name, [launch.control_call(run)])
     if not schema.is_data_dependent:
         stream.state.drain()  # hardware would not wait here, so this wait must order nothing
     if schema.is_data_dependent or not outcome:
         wait_for_result(schema.name, operation)
     if isinstance(outcome[0], Exception):
         raise outcome.pop()
+    if dry is not None and not dry.has_shapes:
+        return [dry.stand_in(named)]
 
     def upload(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -200,6 +212,11 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
             resize_to(named[name], arguments[name].shape, arguments[name].stride())
         copy_(named[name], arguments[name], True)
     values = outcome if len(schema.returned) == 1 else outcome[0] or ()
-    return [
+    results = [
         named[name] if name else map_items(upload, value) for name, value in zip(schema.returned, values, strict=True)
     ]
+    if dry is not None and not dry.has_values:
+        stream.state.drain()
+        for contents in contents_of(tensors_in(dict(enumerate([*results, *map(named.get, schema.written)])))):
+            contents.mark(are_computed=False)
+    return results

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from npurt.engine import Span
+from npurt.engine import Span, holds_no_data
 from npurt.pytorch._launch import Launch
 from npurt.pytorch._plan import META
 from npurt.pytorch._storage import Memory, extent, memory_of, new_storage, new_tensor, set_storage, storage_at
@@ -47,7 +47,7 @@ def _allocate(
     stream = get_stream(current.device if device is None or device.index is None else device.index)
     tensor = new_tensor(stream, size, stride, dtype, extent(size, stride) * dtype.itemsize)
     state, memory = stream.state, memory_of(tensor)
-    if state.runtime.services.is_checked and memory.nbytes:
+    if state.runtime.services.is_checked and memory.nbytes and not holds_no_data(memory):
         if state.captured is not None or state.handle.query():
             poison_now(memory.address, memory.nbytes)
         else:  # earlier work may still use the block

@@ -47,10 +47,14 @@ FINDERS: dict[str, Finder] = {
 """By operator. In each, it is the argument `self` that is indexed."""
 
 
+def indices_in(arguments: Mapping[str, Any]) -> list[Any]:
+    """Return an operator's index tensors, with `None` for a dimension that it takes whole."""
+    return [arguments["index"]] if "index" in arguments else list(arguments["indices"])
+
+
 def has_few_indices(arguments: Mapping[str, Any]) -> bool:
     """Return whether the indices are worth keeping. An operator with more counts as touching all of its tensor."""
-    indices = [arguments["index"]] if "index" in arguments else arguments["indices"]
-    return all(index is None or index.numel() <= _MAX_INDICES for index in indices)
+    return all(index is None or index.numel() <= _MAX_INDICES for index in indices_in(arguments))
 
 
 def note_indices(touched: Touched, address: int, layout: Layout, finder: Finder, arguments: Mapping[str, Any]) -> None:

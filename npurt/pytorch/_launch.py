@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from npurt.engine import Command, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
+from npurt.engine import Command, ControlCall, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
 from npurt.pytorch._reuse import check_first_write, note_foreign_use
 from npurt.pytorch._storage import Memory
 from npurt.pytorch._streams import TorchStream, current
@@ -82,13 +82,16 @@ class _Copy(Operation):
 class Launch:
     """One operation in the making: its stream, and the memory that its kernel will touch."""
 
-    __slots__ = ("_indexed", "_notable", "_reads", "_state", "_writes", "stream")
+    __slots__ = ("_indexed", "_notable", "_reads", "_state", "_updates", "_writes", "first", "stream")
 
     def __init__(self, stream: TorchStream) -> None:
         self.stream = stream
+        self.first: Sequence[Command] = ()
+        """Commands that come before the kernel."""
         self._state = stream.state.captured or stream.state
         self._reads: list[Span] = []
         self._writes: list[Span] = []
+        self._updates: list[Span] = []
         self._indexed: list[IndexedSpan] = []
         self._notable: list[tuple[Memory, Span, bool]] = []
         """The accesses that need more than the engine's attention, and whether each is a write."""
@@ -99,12 +102,16 @@ class Launch:
         self.declare(memory, TensorSpan(memory, layout, offset), False)
         return alias_of(tensor, memory, layout, offset)
 
-    def write(self, tensor: Any, memory: Memory, layout: Layout | None = None, *, reads: bool = False) -> Any:
-        """Like `read`, for a tensor that it writes and perhaps also `reads`."""
+    def write(
+        self, tensor: Any, memory: Memory, layout: Layout | None = None, *, reads: bool = False, may_read: bool = False
+    ) -> Any:
+        """Like `read`, for a tensor that it writes, and that it is sure to read first or `may_read`."""
         layout, offset = layout or layout_of(tensor), tensor.storage_offset()
         span = TensorSpan(memory, layout, offset)
         if reads:
             self._reads.append(span)
+        elif may_read:
+            self._updates.append(span)
         self.declare(memory, span, True)
         return alias_of(tensor, memory, layout, offset)
 
@@ -134,14 +141,21 @@ class Launch:
 
     def queue(self, name: str, function: Callable[..., object], *args: Any, is_copy: bool = False) -> Operation:
         """Queue `function(*args)`. It blocks only if the stream is full."""
+        return self.queue_commands(name, [HostCall(_run_kernel, (self.stream.running, function, args))], is_copy)
+
+    def control_call(self, function: Callable[..., object], *args: Any) -> ControlCall:
+        """Return the command for `function(*args)` that a dry run does not skip."""
+        return ControlCall(_run_kernel, (self.stream.running, function, args))
+
+    def queue_commands(self, name: str, commands: list[Command], is_copy: bool = False) -> Operation:
         stream = self.stream
         if current.deferred:
             current.raise_deferred()
-        commands: list[Command] = [HostCall(_run_kernel, (stream.running, function, args))]
+        commands[:0] = self.first
         operation = (_Copy if is_copy else Operation)(
             name, call_site(), stream.state, self._reads, self._writes, commands
         )
-        operation.indexed = self._indexed
+        operation.indexed, operation.updates = self._indexed, self._updates
         for memory, span, is_write in self._notable:
             if is_write and memory.hazards:
                 check_first_write(memory, operation, self._state)
@@ -149,7 +163,7 @@ class Launch:
                 memory.needs_poison = False
                 # Only an operation on all of it is sure to run alone. Other streams may be writing the other parts.
                 if span in self._reads and span.nbytes == memory.nbytes and not self._state.is_captured:
-                    commands.insert(0, HostCall(poison_now, (memory.address, memory.nbytes)))
+                    commands.insert(0, ControlCall(poison_now, (memory.address, memory.nbytes)))
         enqueue(operation)
         for memory, _, is_write in self._notable:
             if memory.home is not self._state:

@@ -36,7 +36,7 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
     return [function(item) for item in value] if isinstance(value, list | tuple) else function(value)
 
 
-def tensors_in(named: Mapping[str, Any]) -> list[Any]:
+def tensors_in(named: Mapping[Any, Any]) -> list[Any]:
     """Return the tensors among a call's arguments, with those in lists."""
     items = (item for value in named.values() for item in (value if type(value) is list else [value]))
     return [item for item in items if isinstance(item, torch.Tensor)]
@@ -55,7 +55,11 @@ def make_plan(schema: Schema, named: Mapping[str, Any]) -> Plan | None:
     except Exception:  # the CPU's kernel has the message that users know
         return None
     if schema.allows_trial:
-        _plan_from(_miniature, schema, named)
+        # An `out` without elements takes any shape. torch would warn of resizing another, past the filter below.
+        outs = {
+            name: _on_meta(named[name]).new_empty(0) for name in schema.outs if isinstance(named[name], torch.Tensor)
+        }
+        _plan_from(_miniature, schema, {**named, **outs})
     return plan
 
 

@@ -35,6 +35,7 @@ class Schema:
         self.outs = {each.name for each in schema.arguments if each.is_out}
         self.returned: list[str | None] = [_argument_behind(result, schema) for result in schema.returns]
         """For each result, the argument that it is, or `None` for a new one."""
+        self.returns_number = [str(result.type) for result in schema.returns] in (["number"], ["bool"])
         self.takes_numbers: bool = torch._C._should_allow_numbers_as_tensors(self.name)
         self.tensors = {each.name for each in schema.arguments if str(each.type) == "Tensor"}
         self.is_random = "generator" in self.names
@@ -50,6 +51,8 @@ class Schema:
         """Whether the results' layouts are the same whatever the values of its floats."""
         self.accumulates = is_elementwise and not self.is_random and not self.name.startswith(_OVERWRITE)
         """Whether it is sure to read all of an argument that it updates in place."""
+        self.overwrites = self.is_random or (self.name.startswith(_OVERWRITE) and self.name != "masked_fill_")
+        """Whether it is sure to use none of the old values of an argument that it updates in place."""
         self.resizable = self.outs if is_elementwise else self.written
         """The arguments whose layout its kernel might change."""
         is_safe = (

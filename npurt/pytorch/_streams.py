@@ -46,6 +46,7 @@ class TorchStream:
         self.is_external = number > 2 * POOL_SIZE
         self.handle = stream._state.handle.native_handle
         self.state: StreamState = stream._state
+        self.is_dry = self.state.runtime.services.is_dry
         self.running = threading.Lock()
         """Held while one of torch's kernels runs for it."""
         self.hazards = hazards_of(self.state)

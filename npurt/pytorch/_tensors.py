@@ -65,6 +65,10 @@ class TensorSpan(Span):
         return self.layout.itemsize
 
     @property
+    def is_floating(self) -> bool:
+        return bool(self.layout.dtype.is_floating_point or self.layout.dtype.is_complex)
+
+    @property
     def is_compact(self) -> bool:
         """Whether it has elements, which fill its bytes and do not share any."""
         return self.layout.is_dense and 0 < self.nbytes == math.prod(self.layout.size) * self.layout.itemsize

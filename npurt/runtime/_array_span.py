@@ -47,6 +47,10 @@ class ArraySpan(Span):
         return self.dtype.itemsize
 
     @property
+    def is_floating(self) -> bool:
+        return self.dtype.kind not in "biu"
+
+    @property
     def runtime(self) -> Runtime:
         return self.allocation.runtime
 

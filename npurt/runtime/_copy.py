@@ -7,8 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from npurt.driver import CopyKind, address_of
-from npurt.engine import HostCall, Operation, Runtime, StreamState, call_site, enqueue, wait_for_result, warn_at
+from npurt.driver import CopyKind, Label, address_of
+from npurt.engine import (
+    Contents,
+    HostCall,
+    Operation,
+    Runtime,
+    StreamState,
+    call_site,
+    enqueue,
+    holds_no_data,
+    wait_for_result,
+    warn_at,
+    warn_of_missing_values,
+)
 from npurt.errors import NpurtWarning
 from npurt.runtime._array_span import ArraySpan, RowsSpan, allocate_device, allocate_pinned, pinned_spans_behind
 from npurt.runtime._buffer import Buffer, as_host_array
@@ -171,6 +183,9 @@ def download(source: ArraySpan, out: Any, stream: Stream | None) -> np.ndarray[A
             wait_for_result("numpy", run_on_host("numpy", stream_state, (source,), writes, make_call))
         finally:
             del wanted[:]  # after Ctrl-C the work goes on, but the caller has its array back
+        if services.is_dry and not Contents(source).are_computed():
+            warn_of_missing_values(Label("numpy", call_site()), source)
+            result[...] = np.nan if source.is_floating else 0
         return result
     # The caller makes the last copy itself, since a host function would cost the stream a thread of its own.
     staging = allocate_pinned(stream_state.runtime, services.staging_allocator, source.shape, source.dtype)
@@ -192,7 +207,7 @@ def write_now(target: ArraySpan, values: np.ndarray[Any, Any]) -> None:
 
     The race checker does not see the write unless the caller announces it.
     """
-    if not target.nbytes:
+    if not target.nbytes or holds_no_data(target):
         return
     assert target.device is not None
     runtime = target.runtime

@@ -25,6 +25,7 @@ def run_on_host(
     writes: Sequence[ArraySpan],
     make_call: Callable[[Viewer], HostCall],
     site: Site | None = None,
+    updates: Sequence[ArraySpan] = (),
 ) -> Operation:
     """Queue a Python call that reads and writes arrays through NumPy views, and return its operation.
 
@@ -36,6 +37,7 @@ def run_on_host(
         operation = Operation(name, site, stream, reads, writes, (make_call(ArraySpan.borrow),))
     else:
         operation = _staged(name, site, stream, reads, writes, make_call)
+    operation.updates = updates
     enqueue(operation)
     return operation
 

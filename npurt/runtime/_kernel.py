@@ -201,7 +201,7 @@ def _launch(
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
         return HostCall(_run, (function, positional, keywords))
 
-    run_on_host(name, stream_state, reads, writes, make_call, site)
+    run_on_host(name, stream_state, reads, writes, make_call, site, writes)
 
 
 def _refuse_written(name: str, key: object, value: object) -> NoReturn:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, address_of
-from npurt.engine import Command, Copy, HostCall, Operation, StreamState, enqueue
+from npurt.engine import Command, Copy, HostCall, Operation, StreamState, enqueue, holds_no_data
 from npurt.runtime._array_span import ArraySpan, allocate_pinned
 
 _END_BYTES = 64 << 10
@@ -33,7 +33,7 @@ def poison(span: ArraySpan, stream: StreamState | None = None) -> None:
     work. An idle stream has no such work and stays idle, and nor has a graph that is being captured.
     """
     runtime = span.runtime
-    if not span.nbytes or not runtime.services.is_checked:
+    if not span.nbytes or not runtime.services.is_checked or holds_no_data(span):
         return
     if stream is not None and stream.captured is None and not stream.handle.query():
         _queue_poison(span, stream)

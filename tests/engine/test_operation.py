@@ -25,7 +25,7 @@ class Recorder(Observer):
 def recorded():
     """The operations queued in a runtime of the test's own."""
     recorder = Recorder()
-    observer_factories.append(lambda settings, is_checked: [recorder])
+    observer_factories.append(lambda settings, services: [recorder])
     try:
         with fresh_runtime():
             yield recorder.operations

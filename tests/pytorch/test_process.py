@@ -142,3 +142,28 @@ def test_torchruns_workers_inherit_the_simulator_and_keep_gloo(tmp_path):
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     result = run(*SIMULATE, "torchrun", *options, "train.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
     assert result.stdout == "3\n3\n"
+
+
+def test_one_rank_of_a_large_job_runs_ddp_a_mesh_and_gloo_alone(script):
+    need_module("torch")
+    program = script("""
+        import os, torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("hccl")
+        mesh = dist.init_device_mesh("npu", (64, 8), mesh_dim_names=("replicate", "shard"))
+        for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+            model = wrap(torch.nn.Linear(1024, 1024, device="npu"))
+            for _ in range(3):
+                model(torch.ones(2, 1024, device="npu")).sum().backward()
+        host = dist.new_group(backend="gloo")
+        for device, group in (("npu", None), ("cpu", host)):
+            dist.all_reduce(x := torch.ones(1, device=device), group=group)
+            dist.all_gather_object(names := [None] * 512, "me", group)
+            dist.barrier(group)
+            print(dist.get_rank(), x.device, x.item(), set(names))
+        dist.destroy_process_group()
+    """)
+    result = run(*SIMULATE, "--dry", "-n", 512, "--only-rank", 301, program)
+    assert result.stdout == "301 npu:5 512.0 {'me'}\n301 cpu 512.0 {'me'}\n"
+    assert "(rank 301): it fits" in result.stderr and "Warning" not in result.stderr

@@ -12,6 +12,7 @@ from npurt_cpu.comm._layout import REDUCTIONS, buffer_sizes, incoming_parts
 from npurt_cpu.comm._mailbox import Mailbox, Message, PeerGraph
 from npurt_cpu.comm._membership import USED_UP, JoinRequest, JoinTable, RootPayload, raise_if_refused, refusal
 from npurt_cpu.comm._mismatch import Header
+from npurt_cpu.comm._only_rank import OnlyRankComm
 from npurt_cpu.comm._protocol import CpuComm
 from npurt_cpu.comm._reduce import Vector, reduce_into
 from npurt_cpu.comm._window import CpuWindow
@@ -34,6 +35,7 @@ __all__ = [
     "JoinTable",
     "Mailbox",
     "Message",
+    "OnlyRankComm",
     "PeerGraph",
     "RootPayload",
     "Vector",

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import Collective, DriverComm, Label, Transfer, format_callers
-from npurt.errors import AbortedError, CommError
+from npurt.errors import AbortedError, CommError, MismatchError
 from npurt_cpu._graph import RecordingStream
 from npurt_cpu._stream import CpuStream, Fault
 from npurt_cpu.comm._calls import Unfinished, operands_of
@@ -29,6 +29,13 @@ from npurt_cpu.comm._exit_reason import ExitReason
 from npurt_cpu.comm._mismatch import Header, check_collective, disagreement
 from npurt_cpu.comm.first_contact import RankWatcher
 from npurt_cpu.memory import Memory
+
+_NO_VALUES = False
+"""What a send offers in a dry run, if its array was never computed."""
+
+
+def _partly_dry(label: Label) -> MismatchError:
+    return MismatchError(f"{label}: only some of the ranks make a dry run; set NPURT_CPU_DRY alike on all")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,7 +83,16 @@ class CpuComm(DriverComm):
         self._submit(stream, self.watcher.collective(stream, work, label, run) if self.watcher else run, label)
 
     def transfer(self, stream: CpuStream, transfers: Sequence[Transfer], label: Label) -> None:
-        run = partial(self._run_transfers, transfers, label)
+        self.dry_transfer(stream, transfers, label, None)
+
+    def dry_collective(self, stream: CpuStream, work: Collective, label: Label, has_values: list[bool]) -> None:
+        run = partial(self._run_dry_collective, work, label, has_values)
+        self._submit(stream, self.watcher.collective(stream, work, label, run) if self.watcher else run, label)
+
+    def dry_transfer(
+        self, stream: CpuStream, transfers: Sequence[Transfer], label: Label, has_values: list[bool] | None
+    ) -> None:
+        run = partial(self._run_transfers, transfers, label, has_values)
         self._submit(stream, self.watcher.transfer(stream, transfers, label, run) if self.watcher else run, label)
 
     def abort(self, reason: str) -> None:
@@ -173,8 +189,16 @@ class CpuComm(DriverComm):
         endpoint.flush()
         return headers
 
-    def _run_transfers(self, transfers: Sequence[Transfer], label: Label) -> None:
-        """Run a batch of sends and receives to its end.
+    def _run_dry_collective(self, work: Collective, label: Label, has_values: list[bool]) -> None:
+        headers = self._exchange_headers(work.signature, label, has_values[0], (work.send_counts, work.recv_counts))
+        if not all(isinstance(header.data, bool) for header in headers):
+            raise _partly_dry(label)
+        has_values[0] = all(header.data for header in headers)
+        if has_values[0]:
+            self._run_collective(work, label)
+
+    def _run_transfers(self, transfers: Sequence[Transfer], label: Label, has_values: list[bool] | None) -> None:
+        """Run a batch of sends and receives to its end. `has_values` is `None` unless this is a dry run.
 
         All sends are offered first, and receives are served as their offers arrive, so no transfer of the batch can
         block another.
@@ -207,7 +231,8 @@ class CpuComm(DriverComm):
 
         for index, transfer in enumerate(transfers):
             if transfer.is_send:
-                endpoint.mailbox.post([transfer.peer], (OFFER, rank, header(index, self._offer(transfer))))
+                offered = self._offer(transfer) if has_values is None or has_values[index] else _NO_VALUES
+                endpoint.mailbox.post([transfer.peer], (OFFER, rank, header(index, offered)))
                 sends.setdefault(transfer.peer, []).append(index)
             else:
                 receives.setdefault(transfer.peer, deque()).append(index)
@@ -219,7 +244,12 @@ class CpuComm(DriverComm):
                     if offer.contents != contents(index):
                         raise disagreement({rank: header(index), peer: offer}, calls)
                     calls.resolve(peer, offer.call)
-                    self._fetch(transfers[index], offer.data)
+                    if offer.data is not _NO_VALUES:
+                        self._fetch(transfers[index], offer.data)
+                    elif has_values is None:
+                        raise _partly_dry(label)
+                    else:
+                        has_values[index] = False
                     endpoint.mailbox.post([peer], (RECEIPT, rank, None))
                 if waiting:
                     late.append(peer)

@@ -51,8 +51,13 @@ class Job:
         self._selector = selectors.DefaultSelector()
         self._store = LauncherStoreServer()
 
-    def start(self, number: int, size: int, command: list[str], environment: dict[str, str]) -> None:
-        """Start rank `number` of `size`. `command` is "script", "module" or "program", its name and arguments."""
+    def start(
+        self, number: int, size: int, command: list[str], environment: dict[str, str], devices: int | None = None
+    ) -> None:
+        """Start rank `number` of `size`. `command` is "script", "module" or "program", its name and arguments.
+
+        With `devices`, the rank is told that each host has that many. Otherwise all ranks are on this one.
+        """
         store_socket, child_store_socket = socket.socketpair()
         report_socket, child_report_socket = socket.socketpair()
         with child_store_socket, child_report_socket:
@@ -62,19 +67,22 @@ class Job:
                 **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
                 LAUNCHER_VARIABLE: f"{os.getpid()}:{fds[0]}",
             }
+            if devices is not None:
+                variables |= {"LOCAL_RANK": str(number % devices), "LOCAL_WORLD_SIZE": str(min(size, devices))}
             environment = environment | variables
-            if number:  # only rank 0 gets the standard input
+            if self._ranks:  # only the first rank gets the standard input
                 explain_breakpoints(environment)
             process = subprocess.Popen(
                 [sys.executable, _WRAPPER, str(fds[1]), *command],
                 env=environment,
                 pass_fds=fds,
-                stdin=subprocess.DEVNULL if number else None,
+                stdin=subprocess.DEVNULL if self._ranks else None,
             )
         rank = _Rank(number, process, report_socket)
+        index = len(self._ranks)
         self._ranks.append(rank)
         self._store.add_rank(store_socket)
-        self._selector.register(store_socket, selectors.EVENT_READ, partial(self._store.read_request, number))
+        self._selector.register(store_socket, selectors.EVENT_READ, partial(self._store.read_request, index))
         self._selector.register(report_socket, selectors.EVENT_READ, partial(self._read_report, rank))
 
     def supervise(self) -> int:
@@ -93,7 +101,7 @@ class Job:
                 break
             if self._failed:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            exited = [rank.number for rank in self._ranks if rank.process.returncode is not None]
+            exited = [index for index, rank in enumerate(self._ranks) if rank.process.returncode is not None]
             self._store.reply_if_ready(exited)
         self._failed.sort(key=lambda rank: rank.is_consequence)
         status = (self._failed[0].process.returncode or 1) if self._failed else 0

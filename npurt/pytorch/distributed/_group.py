@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from npurt.comm import queue_barrier, queue_transfers
+from npurt.config import is_only_rank
 from npurt.driver import Group, Label, Membership
 from npurt.engine import call_site, current_runtime
 from npurt.errors import ClosedError, CommError
@@ -22,6 +23,7 @@ from npurt.pytorch._streams import current
 from npurt.pytorch.distributed import _collectives
 from npurt.pytorch.distributed._channel import Channel
 from npurt.pytorch.distributed._job_status import JobStatus
+from npurt.pytorch.distributed._only_rank import OnlyRankGloo, peers_agree
 from npurt.pytorch.distributed._order import GroupOrder
 from npurt.pytorch.distributed._reductions import Reduction
 from npurt.pytorch.distributed._rendezvous import join
@@ -128,6 +130,9 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     def add_gloo(self, store: Any) -> None:
         """Give the group a backend for CPU tensors. It blocks until all ranks do."""
+        if is_only_rank():
+            self._gloo = OnlyRankGloo(self.rank(), self.size())
+            return
         backend = dist.ProcessGroupGloo(store, self.rank(), self.size(), timeout=self._timeout)
         self._gloo = dist.ProcessGroup(store, self.rank(), self.size())
         for group in (self._gloo, self):
@@ -232,7 +237,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
     @_by_device
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:
         (tensor,) = _listed(tensors)
-        return self._run("broadcast", tensor, _collectives.broadcast, tensor, _root(opts or root))
+        root = self.rank() if peers_agree.get() else _root(opts or root)
+        return self._run("broadcast", tensor, _collectives.broadcast, tensor, root)
 
     @_by_device
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:

@@ -12,10 +12,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from npurt.config import is_only_rank
 from npurt.engine import show_folders, wording
 from npurt.pytorch._registration import new_library
 from npurt.pytorch.distributed._group import ProcessGroupHCCL
 from npurt.pytorch.distributed._job_status import JobStatus
+from npurt.pytorch.distributed._only_rank import install_only_rank
 
 _PARALLELISMS = ("distributed/fsdp", "distributed/pipelining", "distributed/algorithms", "distributed/checkpoint")
 """The parts of torch in which one line of the user's queues many operations, on streams that the user never sees."""
@@ -39,6 +41,9 @@ def install() -> None:
     dist.Backend.register_backend("hccl", ProcessGroupHCCL, extended_api=True, devices=["npu"])
     c10d._new_process_group_helper = _completing_groups(c10d._new_process_group_helper)
     dist.batch_isend_irecv = c10d.batch_isend_irecv = _with_batches(c10d.batch_isend_irecv)
+    dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP would warn that the device has no C++ timer
+    if is_only_rank():
+        install_only_rank()
     library = new_library("_c10d_functional")
     library.impl("all_gather_into_tensor_out", _all_gather_out, "PrivateUse1")
     library.impl("reduce_scatter_tensor_out", _reduce_scatter_out, "PrivateUse1")
@@ -67,7 +72,9 @@ def _completing_groups(native: Callable[..., Any]) -> Callable[..., Any]:
         backend = arguments["backend"]
         config = c10d.BackendConfig(backend)
         others = dict(config.get_device_backend_map())
-        if others.pop("npu", None) != "hccl":
+        if is_only_rank() and others.get("cpu") == "gloo":  # Gloo itself would wait for the peers to connect
+            others = {"cpu": "gloo"}
+        elif others.pop("npu", None) != "hccl":
             return native(*args, **kwargs)
         if others not in ({}, {"cpu": "gloo"}):
             raise ValueError(f"the simulator cannot make a group of {backend!r}; use 'hccl' or 'cpu:gloo,npu:hccl'")

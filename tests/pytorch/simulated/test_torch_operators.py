@@ -26,6 +26,7 @@ def ones(*size, **options):
     return torch.ones(size, device="npu", **options)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch's own, of deprecated operators
 @pytest.mark.timeout(3600 if os.environ.get("ALL_OPERATORS") else None)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_torch_s_own_samples_agree_with_the_cpu(dtype):

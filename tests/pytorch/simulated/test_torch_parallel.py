@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 
 import pytest
 import torch
@@ -139,3 +140,17 @@ def test_a_distributed_checkpoint_loads_into_another_sharding(tmp_path):
         torch.testing.assert_close(other(x).cpu(), original(x).cpu())
 
     run_cleanly(program)
+
+
+def test_fsdp_has_the_same_peak_in_a_dry_run_and_draws_no_warning():
+    def program(rank):
+        warnings.simplefilter("error", UserWarning)
+        with torch.device("npu"):
+            model, x = fsdp2(nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 8))), torch.ones(512, 1024)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            model(x).square().mean().backward()
+            optimizer.step()
+        return torch.npu.max_memory_allocated()
+
+    assert run_cleanly(program) == run_cleanly(program, variables={"NPURT_CPU_DRY": "1"})
