@@ -35,6 +35,8 @@ from npurt.engine import (
 )
 from npurt.errors import RaceError, RaceWarning, UninitializedWarning
 
+_RACE_WAIT_SECONDS = 1.0
+
 
 class Checker(Observer):
     """Finds races, reads of unwritten memory, and collectives that hardware could start in different orders.
@@ -45,6 +47,7 @@ class Checker(Observer):
 
     def __init__(self, *, only_warns: bool = False) -> None:
         self._only_warns = only_warns
+        self._slow_sites: set[Site] = set()
         self._warned: set[frozenset[tuple[Site, str]]] = set()
         """The pairs of call stacks whose race has been warned about."""
         self._waits = RecentWaits()
@@ -198,6 +201,22 @@ class Checker(Observer):
             if footprint.overlaps(earlier.footprint) and not is_suppressed(footprint, earlier.footprint):
                 describe = partial(self._describe_race, label, stream, is_write, span, footprint, earlier)
                 self._report(earlier.access.label.site, label.site, describe)
+                self._let_finish(earlier.access)
+
+    def _let_finish(self, access: Access) -> None:
+        """After a warning, give the earlier access a moment to end, so that the program goes on as it meant to.
+
+        That orders nothing. The access may be waiting for this very thread, so a line that was slow is not awaited again.
+        """
+        stream, site = access.stream, access.label.site
+        is_running = not stream.is_captured and stream.completed < access.label.position
+        if (
+            is_running
+            and not stream.runtime.holds
+            and site not in self._slow_sites
+            and not stream.drain(_RACE_WAIT_SECONDS)
+        ):
+            self._slow_sites.add(site)
 
     def _describe_race(
         self,
