@@ -6,6 +6,7 @@ import ctypes
 import multiprocessing
 import os
 import sys
+import threading
 import time
 
 from npurt.engine import lost_at_exit, print_lost_errors
@@ -43,9 +44,13 @@ def _let_sent_tensors_be_fetched() -> None:
 
     A real rank is slow to end, so programs put their result and return without noticing that race.
     """
+    if multiprocessing.parent_process() is None:
+        return
+    if any(thread.name == "QueueFeederThread" for thread in threading.enumerate()):
+        time.sleep(0.1)  # it may have yet to pickle what was put
     sharer = sys.modules.get("multiprocessing.resource_sharer")
     deadline = time.monotonic() + _FETCH_SECONDS
-    while multiprocessing.parent_process() and sharer and sharer._resource_sharer._cache and time.monotonic() < deadline:
+    while sharer and sharer._resource_sharer._cache and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from npurt.engine import Footprint, Touched
 from npurt.pytorch._indexing import FINDERS, note_indices
 from npurt.pytorch._launch import plain
+from npurt.pytorch._pinned_release import delay_release
 from npurt.pytorch._plan import META
 from npurt.pytorch._storage import HOST, Memory, borrow_storage, pinned_memory_of, storage_at
 from npurt.pytorch._tensors import TensorSpan, layout_of
@@ -157,7 +158,9 @@ def _direct_access(method: str, name: str, *, is_write: bool = False) -> Callabl
 
 
 def new_pinned_storage(nbytes: int) -> Any:
-    return borrow_storage(empty_pinned(nbytes, "uint8")._span)
+    span = empty_pinned(nbytes, "uint8")._span
+    delay_release(span.allocation)
+    return borrow_storage(span)
 
 
 @plain

@@ -204,3 +204,14 @@ def test_a_data_loader_pins_its_batches(context):
         total += batch.npu(non_blocking=True).sum(0)
         assert batch.is_pinned() and type(error_of(batch.zero_)) is npurt.RaceError
     assert total.tolist() == [56, 64]
+
+
+def test_a_tensor_dropped_under_a_copy_stays_active_until_the_program_waits(monkeypatch, main):
+    monkeypatch.setattr("npurt.pytorch._pinned_release._DELAY_SECONDS", 3600)
+    result = torch.ones(64, device="npu").to("cpu", non_blocking=True)
+    npurt.Device(0).default_stream._state.drain()
+    del result
+    for is_active in (True, False):
+        torch.npu.host_empty_cache()
+        assert bool(torch.npu.host_memory_stats()["active_bytes.current"]) == is_active
+        main.synchronize()
