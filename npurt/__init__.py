@@ -44,6 +44,7 @@ from npurt.errors import (
 from npurt.launch import spawn
 from npurt.runtime import (
     Array,
+    Cost,
     Device,
     Event,
     Graph,
@@ -74,6 +75,7 @@ __all__ = [
     "Communicator",
     "ConfigError",
     "ConfigWarning",
+    "Cost",
     "DeadlockError",
     "Device",
     "DriverError",

@@ -147,6 +147,7 @@ def attention_to_ffn(
             slots = np.flatnonzero(ranks == rank)
             if context.holds_tokens(peers[rank]):
                 copy_rows(peers[rank].records(width), base + slots, payload, sources[slots])
+            context.note_put(rank, f"session {session}, micro-batch {batch}", 1, len(slots) * width)
             row[2 + slots], row[1] = local_ids[slots], layer
             context.signal(rank)
             row[0] = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -233,6 +234,10 @@ def ffn_to_attention(
             rows = np.flatnonzero(ranks == rank)
             if context.holds_tokens(peer):
                 copy_rows(peer.records(results.shape[1]), records[rows], payload, rows)
+            for batch, number in Counter(columns[1][rows].tolist()).items():
+                context.note_put(
+                    rank, f"results of rank {own_rank}, micro-batch {batch}", number, number * results.shape[1]
+                )
             context.signal(rank)
             peer.info().reshape(-1)[records[rows]] = 1
             context.signal(rank)

@@ -20,7 +20,7 @@ from npurt.afd._dry import run_dry
 from npurt.afd._operator_context import OperatorContext, WindowView
 from npurt.afd._window import WindowState
 from npurt.driver import Capability, Label
-from npurt.engine import Allocation, Contents, ControlCall, Operation, StreamState, call_site, enqueue
+from npurt.engine import VECTOR, Allocation, Contents, ControlCall, FlagOperation, StreamState, call_site, enqueue
 from npurt.errors import ClosedError
 from npurt.runtime import ArraySpan, read_now, span_of
 
@@ -127,6 +127,8 @@ class OperatorCall:
         if context.is_dry:
             body = partial(run_dry, body, [*map(Contents, reads)], [*map(Contents, writes)])
         commands = [ControlCall(body, (context,))]
-        enqueue(Operation(self.name, label.site, stream_state, reads, writes, commands, retains=undeclared))
+        operation = FlagOperation(self.name, label.site, stream_state, reads, writes, commands, retains=undeclared)
+        operation.signals, operation.stated = context.signals, VECTOR
+        enqueue(operation)
         if self.window_state is not None:
             self.window_state.comm._state.note_window_work(stream_state)

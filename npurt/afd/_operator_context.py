@@ -17,7 +17,7 @@ from npurt.afd._context import (
 )
 from npurt.afd._window import WindowState
 from npurt.driver import FlagWaitLabel, Label, format_callers
-from npurt.engine import MAX_DRY_BYTES
+from npurt.engine import MAX_DRY_BYTES, Signal
 from npurt.errors import AbortedError, CommTimeoutError
 from npurt.runtime import ArraySpan
 
@@ -74,6 +74,8 @@ class OperatorContext:
         self.in_flight = {} if window_state is None else window_state.in_flight
         self.peers = None if window_state is None else window_state.peers
         self.is_dry = context.runtime.services.is_dry
+        self.signals: list[Signal] = []
+        """What it has put and taken, for the trace."""
         self._label = label
         self._runtime = context.runtime
         self._timeout = context.runtime.settings.timeout
@@ -118,6 +120,17 @@ class OperatorContext:
         if self._handle is not None:
             for peer in range(len(self._handle.sizes)) if rank is None else [rank]:
                 self._handle.signal(peer)
+
+    def note_put(self, rank: int, topic: str, amount: int, nbytes: int) -> None:
+        """Record that `amount` of something, which `topic` names on both sides, was put into a rank's window."""
+        if (peers := self.peers) is not None:
+            target = peers.group.job_ranks[rank] if peers.group.job_ranks else rank
+            self.signals.append(Signal(f"{peers.identity} to {rank}: {topic}", amount, target, nbytes))
+
+    def note_taken(self, topic: str, amount: int) -> None:
+        """Record that it waited for what a peer's `note_put` names."""
+        if (peers := self.peers) is not None:
+            self.signals.append(Signal(f"{peers.identity} to {peers.rank}: {topic}", amount))
 
     def session_ranks(self) -> dict[int, list[int]]:
         """Return the ranks of the sessions that have sent tokens. With a plain array as the window, none are known."""

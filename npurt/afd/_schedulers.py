@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -51,6 +52,8 @@ def take_sessions(context: OperatorContext, group_size: int, empty: int) -> tupl
         batches = ready.argmax(axis=1)[sessions]
         # Some of these flags may have been set after the wait ended, so its memory barrier must be repeated.
         context.wait(lambda: True, bool, explain)
+    for session, micro_batch in zip(sessions.tolist(), batches.tolist(), strict=True):
+        context.note_taken(f"session {session}, micro-batch {micro_batch}", 1)
     rows = info[sessions, batches]
     info[sessions, batches, 2:] = empty
     context.signal()
@@ -70,7 +73,9 @@ def take_results(context: OperatorContext) -> bool:
 
     if not context.wait(lambda: (flags == 1).all(), owes_results, partial(explain_results, context, batch)):
         return False
-    context.in_flight.pop(batch, None)
+    if (sent := context.in_flight.pop(batch, None)) is not None:
+        for rank, count in Counter(sent.ranks.tolist()).items():
+            context.note_taken(f"results of rank {rank}, micro-batch {batch}", count)
     flags[...] = 0
     context[MICRO_BATCH_ID] = batch
     return True

@@ -45,6 +45,8 @@ class Peers(NamedTuple):
     rank: int
     group: Group
     timeout_setting: str
+    identity: str
+    """The communicator's, which is the same on every rank."""
 
     def announce_side(self, side: int) -> None:
         """Publish which side this rank is on, so that a waiting peer can tell whether it depends on this rank."""
@@ -86,7 +88,7 @@ class WindowState(NamedTuple):
     @property
     def peers(self) -> Peers:
         comm = self.comm._state
-        return Peers(self.handle, comm.rank, comm.group, comm.timeout_setting)
+        return Peers(self.handle, comm.rank, comm.group, comm.timeout_setting, comm.identity)
 
 
 class _WindowHandle(Resource):

@@ -150,7 +150,16 @@ class CommunicatorState(Resource):
         """Return the `comm_info` for one operation of this rank."""
         name = self.group.name
         return CommInfo(
-            self.identity, self.rank, is_collective, sends, receives, operands, name, self.job_ranks, self.may_overlap
+            self.identity,
+            self.rank,
+            is_collective,
+            sends,
+            receives,
+            operands,
+            name,
+            self.job_ranks,
+            self.may_overlap,
+            self.size,
         )
 
     @critical

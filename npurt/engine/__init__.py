@@ -4,7 +4,7 @@ from npurt.driver import warn_at
 from npurt.engine._allocation import Allocation, Owner
 from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import annotation, call_site, show_folders, skip_folders
-from npurt.engine._clock import Clock, RecordedEvent, Timestamp, precedes
+from npurt.engine._clock import Clock, RecordedEvent, Timestamp, covered_by, precedes
 from npurt.engine._commands import (
     Command,
     ControlCall,
@@ -34,7 +34,7 @@ from npurt.engine._lifecycle import (
     take_lost_errors,
 )
 from npurt.engine._observer import HostAccess, Observer
-from npurt.engine._operation import CommInfo, Operation
+from npurt.engine._operation import CommInfo, FlagOperation, Operation, Signal
 from npurt.engine._resource import Resource
 from npurt.engine._runtime import CommunicatorRank, Runtime
 from npurt.engine._scheduling import enqueue, note_empty_wait, stream_wait
@@ -43,10 +43,13 @@ from npurt.engine._span import IndexedSpan, Span, Touched
 from npurt.engine._stream_state import StreamState
 from npurt.engine._waits import Waitable, host_query, host_wait, mark_synchronized, wait_for_result, wait_until
 from npurt.engine._wording import wording
+from npurt.engine._workload import COPY, VECTOR, Workload
 
 __all__ = [
+    "COPY",
     "MAX_DRY_BYTES",
     "NAN_BYTE",
+    "VECTOR",
     "Allocation",
     "CallOrder",
     "Clock",
@@ -60,6 +63,7 @@ __all__ = [
     "DeviceState",
     "DryHostAccesses",
     "FailureCursor",
+    "FlagOperation",
     "Footprint",
     "GraphLabel",
     "GraphState",
@@ -78,15 +82,18 @@ __all__ = [
     "RunTransfers",
     "Runtime",
     "Services",
+    "Signal",
     "Span",
     "StreamState",
     "Timestamp",
     "Touched",
     "Waitable",
+    "Workload",
     "after_crash",
     "after_exit",
     "annotation",
     "call_site",
+    "covered_by",
     "current_runtime",
     "end_runtime",
     "enqueue",

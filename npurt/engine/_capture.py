@@ -201,7 +201,7 @@ class Capture:
                 span.allocation.uses[stream] = captured.label.position
             self._join(source, stream, waits, captured.label)
             if source.runtime.services.is_dry:
-                captured.commands = dry_commands(captured)
+                captured.stated, captured.commands = captured.workload, dry_commands(captured)
             self.steps.append(self.memory.add(captured))
             stream.clock, stream.last = captured.clock, captured.label
             for hook in self._observers.queued:

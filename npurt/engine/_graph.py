@@ -22,7 +22,7 @@ from npurt.engine._capture import Capture, CapturedEvent, CapturedWait
 from npurt.engine._clock import Timestamp
 from npurt.engine._commands import LaunchGraph, launch
 from npurt.engine._graph_memory import GraphMemory
-from npurt.engine._operation import Cost, Operation
+from npurt.engine._operation import Operation
 from npurt.engine._resource import Resource
 from npurt.engine._scheduling import enqueue
 from npurt.engine._span import Span
@@ -39,7 +39,6 @@ class CapturedAccesses(NamedTuple):
     label: Label
     reads: Sequence[Span]
     writes: Sequence[Span]
-    cost: Cost
 
 
 class GraphLabel(ReplayLabel):
@@ -58,21 +57,23 @@ class Repeats:
 class Replay(Operation):
     """One run of a graph, as a single operation that reads and writes all that the captured ones do."""
 
-    __slots__ = ("captured", "repeats", "written_first")
+    __slots__ = ("branches", "captured", "repeats", "steps", "written_first")
 
     def __init__(
         self,
         site: Site,
         stream: StreamState,
         handle: DriverGraph,
-        memory: GraphMemory,
         captured: Sequence[CapturedAccesses],
         repeats: Repeats,
+        capture: Capture,
     ) -> None:
-        commands = (LaunchGraph(handle),)
+        commands, memory = (LaunchGraph(handle),), capture.memory
         super().__init__("replay", site, stream, memory.reads, memory.writes, commands, None, memory.retains)
         self.captured = captured
         self.repeats = repeats
+        """The same object for all replays of one graph."""
+        self.steps, self.branches = capture.steps, capture.streams.values()
         self.written_first = memory.written_first
 
     def make_label(self, position: int) -> Label:
@@ -83,11 +84,6 @@ class Replay(Operation):
 
     def may_read_unwritten(self, span: Span) -> bool:
         return span.allocation in self.written_first
-
-    @property
-    def cost(self) -> Cost:
-        costs = [operation.cost for operation in self.captured]
-        return Cost(sum(cost.flops for cost in costs), sum(cost.nbytes for cost in costs))
 
 
 class GraphState(Resource):
@@ -134,7 +130,7 @@ class GraphState(Resource):
         self._check_open()
         capture.memory.finish(capture.streams.values())
         self.operations = [
-            CapturedAccesses(step.label, step.reads, step.writes, step.cost)
+            CapturedAccesses(step.label, step.reads, step.writes)
             for step in capture.steps
             if isinstance(step, Operation)
         ]
@@ -173,7 +169,7 @@ class GraphState(Resource):
     @critical
     def replay(self, stream: StreamState) -> None:
         """Queue one run. For its communicators, that is one operation in their order of calls."""
-        site = call_site()
+        site, capture = call_site(), self._capture
         if stream.captured is not None:
             stream.captured.capture.refuse("replay", "would put one graph inside another", "capture its calls again")
         with self.lock:
@@ -184,9 +180,7 @@ class GraphState(Resource):
             if stream not in self._replays:
                 self._replays = {other: end for other, end in self._replays.items() if not other.is_closed}
             try:
-                self._enqueue(
-                    Replay(site, stream, self._handle, self._capture.memory, self.operations, self._repeats), 0
-                )
+                self._enqueue(Replay(site, stream, self._handle, self.operations, self._repeats, capture), 0)
             except BaseException:
                 self._join_branches(stream)
                 raise

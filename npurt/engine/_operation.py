@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from npurt.driver import CommLabel, Elementwise, Label, Matmul, Operand, Site, StridedElementwise
+from npurt.driver import CommLabel, Label, Operand, Site
 from npurt.engine._commands import Command
+from npurt.engine._workload import Workload, workload_of
 
 if TYPE_CHECKING:
     from npurt.engine._clock import Clock, RecordedEvent
@@ -34,14 +34,19 @@ class CommInfo(NamedTuple):
     """For a communicator made by `split`, each of its ranks' number in the whole job. Otherwise it is empty."""
     may_overlap: bool = False
     """Whether it is normal for it to run beside other communicators' collectives."""
+    size: int = 1
+    """The number of ranks in the communicator."""
 
 
-class Cost(NamedTuple):
-    """What an operation asks of a device."""
+class Signal(NamedTuple):
+    """One side of a one-sided transfer. A wait ends once the puts on its route add up to what it and earlier ones took."""
 
-    flops: int
-    nbytes: int
-    """The bytes read plus the bytes written."""
+    route: str
+    """A name that is the same on both ranks."""
+    amount: int
+    target: int | None = None
+    """For a put, the job rank that it goes to. A wait has none."""
+    nbytes: int = 0
 
 
 class Operation:
@@ -70,6 +75,7 @@ class Operation:
         "reads",
         "retains",
         "site",
+        "stated",
         "stream",
         "updates",
         "writes",
@@ -105,6 +111,8 @@ class Operation:
         """Further accesses, whose bytes are known only once it has run."""
         self.updates: Sequence[Span] = ()
         """Those of its `writes` whose old values it may use or keep, where that is too unsure for `reads`."""
+        self.stated: Workload | None = None
+        """Its workload, if its commands do not show that."""
         self.after: RecordedEvent | None = None
         """An event of another stream that it waits for. A refused operation leaves no such wait behind."""
 
@@ -119,11 +127,17 @@ class Operation:
         return False
 
     @property
-    def cost(self) -> Cost:
-        """Its arithmetic and its memory traffic. What a Python kernel computes is unknown, and counts as none."""
-        commands = (each.work if isinstance(each, StridedElementwise) else each for each in self.commands)
-        arithmetic = (work for work in commands if isinstance(work, Elementwise))
-        flops = sum(work.size for work in arithmetic if work.op not in ("fill", "cast"))
-        products = (work for work in self.commands if isinstance(work, Matmul))
-        flops += sum(2 * math.prod(work.out.shape) * work.a.shape[-1] for work in products)
-        return Cost(flops, sum(span.nbytes for span in (*self.reads, *self.writes)))
+    def workload(self) -> Workload:
+        """What it asks of a device: as it was stated, and otherwise as its commands and its memory show."""
+        workload = self.stated or workload_of(self.commands)
+        if workload.nbytes is not None:
+            return workload
+        spans = (*self.reads, *self.writes)
+        return workload._replace(nbytes=sum(min(span.nbytes, span.end - span.address) for span in spans))
+
+
+class FlagOperation(Operation):
+    """An operation that sets flags in other ranks' memory, or waits for its own. It lists them as it runs."""
+
+    __slots__ = ("signals",)
+    signals: list[Signal]

@@ -21,6 +21,7 @@ from npurt.pytorch._schema import Schema
 from npurt.pytorch._storage import HOST, Memory, memory_of, new_tensor
 from npurt.pytorch._streams import TorchStream, current, get_stream
 from npurt.pytorch._tensors import Layout, TensorSpan, alias_of, layout_of, shared_alias
+from npurt.pytorch._workload import workload_of
 
 Tensor = torch.Tensor
 
@@ -47,7 +48,7 @@ def dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
             _plans[key] = entry
     plan, device = entry
     stream = get_stream(current.device if device is None else device)
-    results = _run_now(schema, stream, named) if plan is None else _queue(schema, plan, stream, named)
+    results = _run_now(schema, stream, named) if plan is None else _queue(schema, plan, stream, named, args)
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
@@ -138,7 +139,7 @@ def _argument(schema: Schema, launch: Launch, name: str, value: Any) -> Any:
     return launch.write(value, memory_of(value), reads=may_read and schema.accumulates, may_read=may_read)
 
 
-def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
+def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any], args: tuple[Any, ...]) -> list[Any]:
     for name, layout in plan.resized.items():
         resize_to(named[name], layout.size, layout.stride)
     launch = Launch(stream)
@@ -155,6 +156,8 @@ def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any
             result, target = _new_result(launch, planned)
         results.append(result)
         targets.append(target)
+    if stream.is_traced:
+        launch.workload = workload_of(schema.op, args, named, results)
     launch.queue(schema.name, compute, schema, arguments, before, targets)
     return results
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from npurt.engine import Command, ControlCall, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
+from npurt.engine import COPY, VECTOR, Command, ControlCall, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
 from npurt.pytorch._reuse import check_first_write, note_foreign_use
 from npurt.pytorch._storage import Memory
 from npurt.pytorch._streams import TorchStream, current
@@ -82,10 +82,11 @@ class _Copy(Operation):
 class Launch:
     """One operation in the making: its stream, and the memory that its kernel will touch."""
 
-    __slots__ = ("_indexed", "_notable", "_reads", "_state", "_updates", "_writes", "first", "stream")
+    __slots__ = ("_indexed", "_notable", "_reads", "_state", "_updates", "_writes", "first", "stream", "workload")
 
     def __init__(self, stream: TorchStream) -> None:
         self.stream = stream
+        self.workload = VECTOR
         self.first: Sequence[Command] = ()
         """Commands that come before the kernel."""
         self._state = stream.state.captured or stream.state
@@ -155,6 +156,7 @@ class Launch:
         operation = (_Copy if is_copy else Operation)(
             name, call_site(), stream.state, self._reads, self._writes, commands
         )
+        operation.stated = COPY if is_copy else self.workload
         operation.indexed, operation.updates = self._indexed, self._updates
         for memory, span, is_write in self._notable:
             if is_write and memory.hazards:

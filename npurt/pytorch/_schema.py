@@ -27,7 +27,7 @@ class Schema:
     def __init__(self, op: Any) -> None:
         schema, tags = op._schema, op.tags
         _check_supported(op)
-        self.call = op._op
+        self.op, self.call = op, op._op
         self.name: str = schema.name.removeprefix("aten::")
         self.names: list[str] = [argument.name for argument in schema.arguments]
         self.written = {each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write}

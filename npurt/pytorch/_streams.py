@@ -47,6 +47,7 @@ class TorchStream:
         self.handle = stream._state.handle.native_handle
         self.state: StreamState = stream._state
         self.is_dry = self.state.runtime.services.is_dry
+        self.is_traced = self.state.runtime.settings.trace is not None
         self.running = threading.Lock()
         """Held while one of torch's kernels runs for it."""
         self.hazards = hazards_of(self.state)

@@ -8,6 +8,7 @@ from npurt.runtime._array import Array, span_of
 from npurt.runtime._array_span import ArraySpan, allocate_device
 from npurt.runtime._buffer import Buffer, wrap
 from npurt.runtime._copy import read_now, write_now
+from npurt.runtime._cost import Cost
 from npurt.runtime._device import Device, device_count, driver_name
 from npurt.runtime._elementwise import queue_elementwise
 from npurt.runtime._graph import Graph
@@ -32,6 +33,7 @@ __all__ = [
     "Array",
     "ArraySpan",
     "Buffer",
+    "Cost",
     "Device",
     "Event",
     "Graph",

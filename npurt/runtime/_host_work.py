@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Site
-from npurt.engine import Command, Copy, HostCall, Operation, Owner, StreamState, call_site, enqueue
+from npurt.engine import COPY, Command, Copy, HostCall, Operation, Owner, StreamState, Workload, call_site, enqueue
 from npurt.runtime._array_span import ArraySpan, allocate_pinned
 from npurt.runtime._copy_commands import copy_commands
 
@@ -25,7 +25,9 @@ def run_on_host(
     writes: Sequence[ArraySpan],
     make_call: Callable[[Viewer], HostCall],
     site: Site | None = None,
+    *,
     updates: Sequence[ArraySpan] = (),
+    workload: Workload = COPY,
 ) -> Operation:
     """Queue a Python call that reads and writes arrays through NumPy views, and return its operation.
 
@@ -37,7 +39,7 @@ def run_on_host(
         operation = Operation(name, site, stream, reads, writes, (make_call(ArraySpan.borrow),))
     else:
         operation = _staged(name, site, stream, reads, writes, make_call)
-    operation.updates = updates
+    operation.updates, operation.stated = updates, workload
     enqueue(operation)
     return operation
 

@@ -10,14 +10,17 @@ from typing import Any, NoReturn, Protocol, cast, overload
 import numpy as np
 
 from npurt._threads import this_thread
-from npurt.engine import HostCall, Operation, call_site, enqueue
+from npurt.engine import HostCall, Operation, Workload, call_site, enqueue
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
+from npurt.runtime._cost import CostLike, as_workload
 from npurt.runtime._host_work import Viewer, run_on_host
 from npurt.runtime._native import make_native_call
 from npurt.runtime._rows import OnlyRows, guard_rows
 from npurt.runtime._stream import Stream, resolve_stream
+
+_UNKNOWN = Workload("unknown")
 
 
 class Kernel(Protocol):
@@ -30,11 +33,15 @@ class Kernel(Protocol):
 
 
 @overload
-def kernel(function: Callable[..., object], /, *, writes: str | Iterable[str] = ()) -> Kernel: ...
-@overload
-def kernel(*, writes: str | Iterable[str] = ()) -> Callable[[Callable[..., object]], Kernel]: ...
 def kernel(
-    function: Callable[..., object] | None = None, /, *, writes: str | Iterable[str] = ()
+    function: Callable[..., object], /, *, writes: str | Iterable[str] = (), cost: CostLike | None = None
+) -> Kernel: ...
+@overload
+def kernel(
+    *, writes: str | Iterable[str] = (), cost: CostLike | None = None
+) -> Callable[[Callable[..., object]], Kernel]: ...
+def kernel(
+    function: Callable[..., object] | None = None, /, *, writes: str | Iterable[str] = (), cost: CostLike | None = None
 ) -> Kernel | Callable[[Callable[..., object]], Kernel]:
     """Turn a Python function into a kernel, which runs on a stream.
 
@@ -53,12 +60,14 @@ def kernel(
     Args:
         function: The function, if the decorator is used without parentheses.
         writes: The names of the parameters whose arrays the kernel writes. All other arrays are read-only.
+        cost: For `npurt predict`: its seconds on a real device, or a `Cost`, or a function that returns either. That
+            is called at each launch with the kernel's arguments, whose arrays are npurt's. It changes nothing in a run.
 
     Returns:
         The kernel or, without `function`, a decorator that makes one.
 
     Raises:
-        TypeError: `function` is not callable, or is a generator or coroutine function.
+        TypeError: `function` is not callable, or is a generator or coroutine function; or `cost` is none of the above.
         ValueError: `writes` names a parameter that the function lacks, or the function has one named `stream`.
 
     Example:
@@ -73,8 +82,8 @@ def kernel(
     """
     names = frozenset([writes] if isinstance(writes, str) else writes)
     if function is None:
-        return lambda function: _make_kernel(function, names)
-    return _make_kernel(function, names)
+        return lambda function: _make_kernel(function, names, cost)
+    return _make_kernel(function, names, cost)
 
 
 class _Parameters:
@@ -114,12 +123,14 @@ class _Parameters:
         return self._forms[form]
 
 
-def _make_kernel(function: Callable[..., object], written_names: frozenset[str]) -> Kernel:
+def _make_kernel(function: Callable[..., object], written_names: frozenset[str], cost: CostLike | None) -> Kernel:
     """Check the function once, and return the wrapper that queues it."""
     if not callable(function):
         raise TypeError(f"kernel decorates a function, not {describe(function)}; write @npurt.kernel(writes=[...])")
     name = f"kernel {getattr(function, '__name__', type(function).__name__)}"
     _check_plain(name, function)
+    if cost is not None and not callable(cost):
+        as_workload(name, cost, ())
     parameters = _Parameters(function, name, written_names)
     native_bodies: dict[str, Callable[..., object]] = {}
 
@@ -127,7 +138,8 @@ def _make_kernel(function: Callable[..., object], written_names: frozenset[str])
     def launch(*args: Any, stream: Stream | None = None, **kwargs: Any) -> None:
         if stream is None and args and isinstance(args[-1], Stream):
             raise TypeError(f"{name}: a stream is passed by keyword, as stream=")
-        _launch(function, native_bodies, name, parameters.written(args, kwargs), args, kwargs, stream)
+        written = parameters.written(args, kwargs)
+        _launch(function, native_bodies, name, cost, written, args, kwargs, stream)
 
     def native(*drivers: str) -> Callable[[Callable[..., object]], Kernel]:
         if not drivers or not all(isinstance(driver, str) for driver in drivers):
@@ -165,6 +177,7 @@ def _launch(
     function: Callable[..., object],
     native_bodies: dict[str, Callable[..., object]],
     name: str,
+    cost: CostLike | None,
     written: frozenset[int | str],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -183,9 +196,16 @@ def _launch(
             others[key] = value
     stream_state = resolve_stream(name, stream, reads + writes)
     site = call_site()
+    if callable(cost):
+        arrays = map(_whole_array, args), {key: _whole_array(value) for key, value in kwargs.items()}
+        workload = as_workload(name, cost(*arrays[0], **arrays[1]), reads + writes)
+    else:
+        workload = _UNKNOWN if cost is None else as_workload(name, cost, reads + writes)
     if native_bodies and (body := native_bodies.get(stream_state.runtime.settings.driver)) is not None:
         command = make_native_call(body, args, kwargs, stream_state)
-        enqueue(Operation(name, site, stream_state, reads, writes, (command,)))
+        operation = Operation(name, site, stream_state, reads, writes, (command,))
+        operation.updates, operation.stated = writes, workload
+        enqueue(operation)
         return
     for wrap_kernel in stream_state.runtime.services.observers.wrap_kernel:
         function = wrap_kernel(name, site, stream_state, function, others)
@@ -201,7 +221,11 @@ def _launch(
         keywords = {key: convert(key, value) for key, value in kwargs.items()} if kwargs else kwargs
         return HostCall(_run, (function, positional, keywords))
 
-    run_on_host(name, stream_state, reads, writes, make_call, site, writes)
+    run_on_host(name, stream_state, reads, writes, make_call, site, updates=writes, workload=workload)
+
+
+def _whole_array(argument: object) -> object:
+    return argument._array if isinstance(argument, OnlyRows) else argument
 
 
 def _refuse_written(name: str, key: object, value: object) -> NoReturn:

@@ -43,7 +43,7 @@ def test_an_operation_names_its_line_memory_commands_and_cost(recorded):
     assert operation.commands == (
         Elementwise("add", 8, a.dtype, total.data_ptr(), a.dtype, a.data_ptr(), b.data_ptr()),
     )
-    assert operation.cost == (8, 96)
+    assert operation.workload == ("vector", 8, "float32", 96, None)
 
 
 def test_operations_of_every_kind_run_again_when_queued_again(recorded):

@@ -58,7 +58,11 @@ def test_a_product_is_checked_for_races(device, stream, other):
 def test_the_cost_counts_a_multiplication_and_an_addition_for_each_term(device, monkeypatch):
     costs = []
     a, b = device.zeros((7, 3, 5)), device.zeros((5, 4))
-    monkeypatch.setattr(current_runtime().services.observers, "queued", (lambda work: costs.append(work.cost),))
+    monkeypatch.setattr(
+        current_runtime().services.observers,
+        "queued",
+        (lambda work: costs.append((work.workload.flops, work.workload.nbytes)),),
+    )
     out = ops.matmul(a, b)
     assert costs == [(2 * 7 * 3 * 5 * 4, a.nbytes + b.nbytes + out.nbytes)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from npurt.debug.trace._records import Queued
+from npurt.debug.trace._work import Work
 from npurt.driver import CallStack, Site, format_site
 from npurt.engine import CommInfo
 
@@ -32,7 +32,7 @@ class Arguments:
         self._stacks: dict[tuple[Site, ...], str] = {}
         self._communicators: set[str] = set()
 
-    def of(self, operation: Queued) -> dict[str, Any]:
+    def of(self, operation: Work) -> dict[str, Any]:
         site = operation.label.site
         arguments: dict[str, Any] = {"source": format_site(site), "bytes": operation.nbytes}
         if annotation := annotation_of(site):
@@ -41,9 +41,7 @@ class Arguments:
             arguments |= self._of_callers(site.callers)
         if operation.comm_info is not None:
             arguments |= self._of_communication(operation.comm_info)
-        if operation.is_interrupted:
-            arguments["interrupted"] = True
-        return arguments
+        return arguments | operation.details
 
     def _of_callers(self, callers: tuple[Site, ...]) -> dict[str, Any]:
         if callers in self._stacks:

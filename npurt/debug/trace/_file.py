@@ -35,7 +35,7 @@ Event = dict[str, Any]
 FORMAT = "npurt trace"
 VERSION = 2
 
-_KIND = OutputKind("an npurt trace", rb'\s*\{\s*("traceEvents"|"otherData":\s*\{\s*"format":\s*"npurt trace")')
+KIND = OutputKind("an npurt trace", rb'\s*\{\s*("traceEvents"|"otherData":\s*\{\s*"format":\s*"npurt trace")')
 _HEADER_START = b'{"otherData": '
 _HEADER_BYTES = 256
 _EVENTS_START = b',\n"traceEvents": ['
@@ -83,7 +83,7 @@ def check_writable(path: str) -> None:
     """Raise `ConfigError` if the trace cannot be written there, or would replace a file of another kind."""
     try:
         with _process_lock:
-            check_output(path, _KIND)
+            check_output(path, KIND)
     except OSError as error:
         raise ConfigError(f"NPURT_TRACE: {error}") from None
     if os.path.exists(path) and not os.path.isfile(path):

@@ -9,11 +9,13 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from npurt.debug.trace._file import FORMAT, VERSION, Event
 from npurt.debug.trace._timeline import ANNOTATION, ARRIVAL, COMMUNICATION
+
+_T = TypeVar("_T")
 
 _LOOKAHEAD = 1 << 22
 """How many characters one event may have, and how many may come before `traceEvents`."""
@@ -29,6 +31,7 @@ class Slice(NamedTuple):
     start: float
     end: float
     is_communication: bool
+    source: str = ""
 
 
 class Track(NamedTuple):
@@ -45,11 +48,16 @@ class _NewerVersion(Exception):
 
 def read_trace(path: str) -> list[Track]:
     """Return a trace's tracks in rank order. Raise `ValueError` for a file that is not a trace."""
+    return read_events(path, _tracks)
+
+
+def read_events(path: str, consume: Callable[[Iterator[Event]], _T]) -> _T:
+    """Return what `consume` makes of a trace's events. If it trips over one, the file counts as no trace."""
     try:
         with open(path, "rb") as file:
             data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "surrogatepass") as text:
-                return _tracks(_events(_JsonStream(text)))
+                return consume(_events(_JsonStream(text)))
     except _NewerVersion as error:
         raise ValueError(f"{path} has trace format {error}, and this npurt reads up to {VERSION}; upgrade it") from None
     except (*_MALFORMED, *_BAD_GZIP) as error:

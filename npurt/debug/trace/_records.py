@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from npurt.debug.trace._clock import DeviceClock, Reading
-from npurt.driver import DriverEvent, Label
-from npurt.engine import CommInfo, StreamState
+from npurt.debug.trace._work import Work
+from npurt.driver import DriverEvent
+from npurt.engine import Signal, StreamState
+
+Positions = dict[int, int]
+"""A position on each of some streams, by serial number."""
 
 
 class Started(NamedTuple):
@@ -24,12 +29,12 @@ class Queued(NamedTuple):
     """The operation of the stream's last `Started` is with the driver. After Ctrl-C, it may be reported twice."""
 
     stream: StreamState
-    label: Label
+    work: Work
     event: DriverEvent
-    nbytes: int
-    comm_info: CommInfo | None
-    after: tuple[StreamState, int] | None
-    """The stream and position that this operation waits for."""
+    steps: Sequence[Work]
+    """For the first replay of a graph, its operations."""
+    signals: Sequence[Signal]
+    """Its puts and its waits for flags, which are listed by the time that it has run."""
     is_interrupted: bool
     """Whether Ctrl-C may have kept some or all of its work from the driver."""
 
@@ -40,6 +45,8 @@ class Waited(NamedTuple):
     stream: StreamState
     source: StreamState
     position: int
+    covered: Positions
+    """That position, and all that it runs after."""
 
 
 Record = Started | Queued | Waited

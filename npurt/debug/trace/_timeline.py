@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 from npurt.debug.trace._arguments import Arguments, annotation_of, job_rank
 from npurt.debug.trace._clock import Reading, later_of
 from npurt.debug.trace._file import Event
-from npurt.debug.trace._records import Queued, Record, Started, Waited
+from npurt.debug.trace._records import Positions, Queued, Record, Started, Waited
 from npurt.engine import CommInfo, DeviceState, StreamState
 from npurt.errors import DriverError
 
 WORK, COMMUNICATION, ANNOTATION, ARRIVAL = "work", "communication", "annotation", "arrival"
 """The categories of slices. Only the first two are operations."""
+GRAPH_STEP = "graph_step"
+"""The name of the metadata events that list a graph's operations, which viewers do not show."""
 
 _STEP = 10
 """How far apart times are kept whose order matters. The viewer drops a slice that overlaps another."""
@@ -77,6 +79,8 @@ class _Track:
     started: Started | None = None
     waits_for: dict[int, _Mark] = field(default_factory=dict)
     """What the next operation waits for: the last such operation of each other track, by `tid`."""
+    after: Positions = field(default_factory=dict)
+    """The same in full, for a prediction. The arrows show only direct waits for recent operations."""
     unfinished: deque[_Unfinished] = field(default_factory=deque)
     last_reading: Reading | None = None
     last_time: int = 0
@@ -96,6 +100,8 @@ class Timeline:
 
     def __init__(self, new_id: Callable[[], int]) -> None:
         self._new_id = new_id
+        self._runtime = 0
+        """A number that tells this runtime's streams, threads and graphs from those of the file's other writers."""
         self._events: list[Event] = []
         self._processes: dict[DeviceState, _Process] = {}
         self._tracks: dict[StreamState, _Track] = {}
@@ -111,7 +117,9 @@ class Timeline:
             track.started = record
         elif isinstance(record, Waited):
             self._add_wait(track, record.source, record.position)
-        elif track.started is not None and track.started.position == record.label.position:
+            for serial, position in record.covered.items():
+                track.after[serial] = max(position, track.after.get(serial, 0))
+        elif track.started is not None and track.started.position == record.work.label.position:
             self._add_operation(track, track.started, record)
             track.started = None
 
@@ -139,7 +147,9 @@ class Timeline:
             self._processes[stream.device] = _Process(self._new_id(), stream.device.index)
         process = self._processes[stream.device]
         place = {"pid": process.pid, "tid": self._new_id()}
-        self._events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": stream.name}})
+        self._runtime = self._runtime or process.pid
+        names = {"name": stream.name, "runtime": self._runtime, "serial": stream.serial}
+        self._events.append({"ph": "M", "name": "thread_name", **place, "args": names})
         track = self._tracks[stream] = _Track(process, place, deque(maxlen=_RECENT_OPERATIONS))
         return track
 
@@ -158,7 +168,12 @@ class Timeline:
         if name != process.written_name:
             process.written_name = name
             self._events += [
-                {"ph": "M", "name": "process_name", "pid": process.pid, "args": {"name": name}},
+                {
+                    "ph": "M",
+                    "name": "process_name",
+                    "pid": process.pid,
+                    "args": {"name": name, "device": process.index},
+                },
                 {"ph": "M", "name": "process_sort_index", "pid": process.pid, "args": {"sort_index": order}},
             ]
 
@@ -172,13 +187,17 @@ class Timeline:
                 track.waits_for[mark.place["tid"]] = mark
 
     def _add_operation(self, track: _Track, started: Started, queued: Queued) -> None:
-        if queued.after is not None:
-            self._add_wait(track, *queued.after)
-        transfers = []
-        if queued.comm_info is not None:
-            transfers = self._number_transfers(queued.comm_info, queued.is_interrupted)
-            if track.process.rank is None:
-                track.process.rank = job_rank(queued.comm_info, queued.comm_info.rank)
+        work, process = queued.work, track.process
+        work.details["position"] = started.position
+        if track.after:
+            work.details["after"], track.after = list(track.after.items()), {}
+        transfers = [] if work.comm_info is None else self._number_transfers(work.comm_info, queued.is_interrupted)
+        for each in (work, *queued.steps):
+            if process.rank is None and each.comm_info is not None:
+                process.rank = job_rank(each.comm_info, each.comm_info.rank)
+        for step in queued.steps:
+            arguments = {"name": step.label.name, "graph": work.details["graph"], **process.arguments.of(step)}
+            self._events.append({"ph": "M", "name": GRAPH_STEP, **track.place, "args": arguments})
         mark = _Mark(started.position, track.place)
         track.marks.append(mark)
         track.unfinished.append(_Unfinished(started, queued, mark, tuple(track.waits_for.values()), transfers))
@@ -218,14 +237,18 @@ class Timeline:
         return True
 
     def _draw_operation(self, track: _Track, operation: _Unfinished, began: float, ended: float) -> None:
-        queued, place = operation.queued, track.place
-        self._annotate(track, annotation_of(queued.label.site), began)
+        queued, work, place = operation.queued, operation.queued.work, track.place
+        self._annotate(track, annotation_of(work.label.site), began)
         start = track.next_time(began)
         end = track.next_time(max(ended, start + _MIN_DURATION))
         operation.mark.times = start, end
-        category = WORK if queued.comm_info is None else COMMUNICATION
-        arguments = track.process.arguments.of(queued)
-        self._emit("X", queued.label.name, category, place, start, dur=(end - start) / 1000, args=arguments)
+        category = WORK if work.comm_info is None else COMMUNICATION
+        arguments = track.process.arguments.of(work)
+        if queued.signals:
+            arguments["signals"] = queued.signals
+        if queued.is_interrupted:
+            arguments["interrupted"] = True
+        self._emit("X", work.label.name, category, place, start, dur=(end - start) / 1000, args=arguments)
         self._waits += [(source, operation.mark) for source in operation.waits_for]
         # Perfetto points an arrow away from whichever slice starts first, and a receive often starts before its send.
         # So the arrow ends on a slice of its own, just inside the receive's end.

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import _thread
+import itertools
 import threading
+import weakref
+from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
 from npurt._threads import critical, uninterruptible
 from npurt.debug.trace._clock import DeviceClock
 from npurt.debug.trace._file import TraceFile, check_writable
-from npurt.debug.trace._records import Queued, Record, Started, Waited
+from npurt.debug.trace._records import Positions, Queued, Record, Started, Waited
 from npurt.debug.trace._timeline import Timeline
+from npurt.debug.trace._work import describe, describe_steps
 from npurt.driver import Label
-from npurt.engine import DeviceState, Observer, Operation, StreamState, Timestamp
+from npurt.engine import (
+    Clock,
+    DeviceState,
+    FlagOperation,
+    Observer,
+    Operation,
+    Replay,
+    StreamState,
+    Timestamp,
+    covered_by,
+)
 from npurt.errors import ConfigError
 
 _FLUSH_SECONDS = 0.1
@@ -21,6 +35,15 @@ _BACKLOG = 512
 """How many records may wait before the program waits for the writer. That bounds memory, and hardware's few events."""
 _BACKLOG_WAIT_SECONDS = 1.0
 """The longest such wait, so that a stalled file system slows the job and does not stop it."""
+
+
+class _HostThread(threading.local):
+    """One of the program's threads."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.number = next(numbers)
+        self.awaited: Positions = {}
+        """What it has waited for since its last operation."""
 
 
 class Tracer(Observer):
@@ -42,6 +65,10 @@ class Tracer(Observer):
         """Held until the writer has ended."""
         self._error: Exception | None = None
         """What made the writer give up. The job goes on untraced, and `close` raises it."""
+        self._numbers = itertools.count()
+        self._host = _HostThread(self._numbers)
+        self._graphs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        """The number of each graph that has been described."""
         self._start()
 
     def launching(self, operation: Operation) -> None:
@@ -61,7 +88,12 @@ class Tracer(Observer):
 
     def stream_waited(self, stream: StreamState, timestamp: Timestamp, label: Label) -> None:
         self._limit_backlog()
-        self._send(Waited(stream, timestamp.stream, timestamp.position))
+        self._send_wait(stream, timestamp)
+
+    def host_waited(self, reached: Clock) -> None:
+        awaited = self._host.awaited
+        for stream, position in reached.items():
+            awaited[stream.serial] = max(position, awaited.get(stream.serial, 0))
 
     def close(self) -> None:
         self._requests.put(None)
@@ -72,9 +104,23 @@ class Tracer(Observer):
     def _send_queued(self, operation: Operation, *, is_interrupted: bool) -> None:
         stream = operation.stream
         event = stream.handle.record(True)
-        nbytes = max((span.nbytes for span in (*operation.reads, *operation.writes)), default=0)
-        after = None if operation.after is None else operation.after.timestamp[:2]
-        self._send(Queued(stream, operation.label, event, nbytes, operation.comm_info, after, is_interrupted))
+        if operation.after is not None:
+            self._send_wait(stream, operation.after.timestamp)
+        work, host, steps = describe(operation), self._host, []
+        work.details.update(order=next(self._numbers), host=host.number)
+        if host.awaited:
+            work.details["host_after"], host.awaited = list(host.awaited.items()), {}
+        if isinstance(operation, Replay):
+            steps = [] if operation.repeats in self._graphs else describe_steps(operation)
+            work.details["graph"] = self._graphs.get(operation.repeats, work.details["order"])
+        signals = operation.signals if isinstance(operation, FlagOperation) else ()
+        self._send(Queued(stream, work, event, steps, signals, is_interrupted))
+        if isinstance(operation, Replay):
+            self._graphs[operation.repeats] = work.details["graph"]
+
+    def _send_wait(self, stream: StreamState, timestamp: Timestamp) -> None:
+        covered = {other.serial: position for other, position in covered_by([timestamp]).items()}
+        self._send(Waited(stream, timestamp.stream, timestamp.position, covered))
 
     def _send(self, record: Record) -> None:
         if self._error is None:
