@@ -39,7 +39,7 @@ class CommInfo(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """One side of a one-sided transfer. A wait ends once the puts on its route add up to what it and earlier ones took."""
+    """A put, or a wait for puts. A wait ends once its route's puts add up to what it and earlier waits took."""
 
     route: str
     """A name that is the same on both ranks."""

@@ -206,7 +206,7 @@ class Checker(Observer):
     def _let_finish(self, access: Access) -> None:
         """After a warning, give the earlier access a moment to end, so that the program goes on as it meant to.
 
-        That orders nothing. The access may be waiting for this very thread, so a line that was slow is not awaited again.
+        That orders nothing. The access may be waiting for this very thread, so a slow line is not awaited again.
         """
         stream, site = access.stream, access.label.site
         is_running = not stream.is_captured and stream.completed < access.label.position

@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from npurt.driver import Label
-from npurt.engine import CommInfo, Operation, Replay, Span
+from npurt.engine import CommInfo, Operation, Replay, Span, StreamState
 
 
 class Work(NamedTuple):
@@ -30,7 +30,7 @@ def describe(operation: Operation) -> Work:
 def describe_steps(replay: Replay) -> list[Work]:
     """Describe a graph's operations. Each has a `branch`, of which 0 runs on the replay's own stream."""
     operations = [step for step in replay.steps if isinstance(step, Operation)]
-    branches = {stream: index for index, stream in enumerate(replay.branches)}
+    branches: dict[StreamState, int] = {stream: index for index, stream in enumerate(replay.branches)}
     steps = [describe(operation) for operation in operations]
     for step, operation in zip(steps, operations, strict=True):
         after = [(branches[stream], position) for stream, position in operation.clock.items()]
