@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from npurt.debug.predict import load_profile
 from support import NPURT, PYTHON, ROOT, need_module, run, run_cleanly
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,9 +42,18 @@ def test_a_python_block(tmp_path, code, output):
 def test_a_shell_block(tmp_path, code, output):
     need_module("matplotlib")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for program, *arguments in map(shlex.split, code.splitlines()):
-        assert program == "npurt"
-        run_cleanly(*NPURT, *arguments, cwd=tmp_path)
+    if "llama" in code:
+        need_module("transformers")
+    for words in map(shlex.split, code.splitlines()):
+        start = words.index("npurt")
+        variables = dict(word.split("=") for word in words[:start])
+        result = run(*NPURT, *words[start + 1 :], cwd=tmp_path, **variables)
+        assert result.stderr == "" or ("--dry" in words and "it fits" in result.stderr)
+
+
+def test_the_manuals_profile_loads(tmp_path):
+    (path := tmp_path / "profile.json").write_text(blocks(ROOT / "docs/sizing.md", "json")[0][0])
+    assert load_profile(str(path)).links[-1].bandwidth == 12.5e9
 
 
 def test_the_readmes_report_is_real_and_its_repair_works(tmp_path):

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import npurt
-from npurt.cli import _bench, _conformance, _info, _run, _simulate, _trace
+from npurt.cli import _bench, _conformance, _info, _predict, _run, _simulate, _trace
 
 __all__ = ["main"]
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "simulate": _simulate,
     "info": _info,
     "trace": _trace,
+    "predict": _predict,
     "bench": _bench,
     "conformance": _conformance,
 }

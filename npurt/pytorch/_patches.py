@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from npurt.engine import annotation
 from npurt.pytorch._accelerator import patch_accelerator
 from npurt.pytorch._factories import is_resizable, resize_storage
 from npurt.pytorch._guard import displaced_errors
@@ -114,6 +115,29 @@ def _patch_backward() -> None:
     torch.autograd._engine_run_backward = run_backward
 
 
+def _patch_record_function() -> None:
+    """Make `record_function` name its block in traces and reports, as `npurt.debug.annotate` does.
+
+    torch's own blocks are left out: they would put the names of its internals into every report.
+    """
+    kind = torch.profiler.record_function
+    enter, leave = kind.__enter__, kind.__exit__
+
+    @functools.wraps(enter)
+    def __enter__(block: Any) -> Any:
+        block._npurt_outer = outer = annotation.get()
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+            annotation.set(f"{outer}/{block.name}" if outer else block.name)
+        return enter(block)
+
+    @functools.wraps(leave)
+    def __exit__(block: Any, *error: Any) -> Any:
+        annotation.set(block._npurt_outer)
+        return leave(block, *error)
+
+    kind.__enter__, kind.__exit__ = __enter__, __exit__
+
+
 def _to_npu(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """`Tensor.npu`. The one that torch generates drops `non_blocking` for a subclass, which would hide races."""
     index = tensor.get_device() if device is None and tensor.is_npu else device_index(device)
@@ -132,6 +156,7 @@ def apply_patches() -> None:
     _patch_storages()
     _patch_backward()
     _patch_dlpack()
+    _patch_record_function()
     patch_accelerator()
     refuse_other_layouts()
     torch.Generator = Generator

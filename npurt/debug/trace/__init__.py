@@ -6,11 +6,13 @@ events, and adds those to the `TraceFile` that all ranks share.
 
 from npurt.debug.trace._file import KIND, Event, check_writable
 from npurt.debug.trace._reader import Slice, Track, read_events, read_trace
-from npurt.debug.trace._timeline import COMMUNICATION, GRAPH_STEP, WORK
+from npurt.debug.trace._timeline import ANNOTATION, ARRIVAL, COMMUNICATION, GRAPH_STEP, WORK
 from npurt.debug.trace._tracer import Tracer
 from npurt.debug.trace._writer import write_trace
 
 __all__ = [
+    "ANNOTATION",
+    "ARRIVAL",
     "COMMUNICATION",
     "GRAPH_STEP",
     "KIND",

@@ -160,3 +160,23 @@ def test_an_exception_in_a_backward_hook_reaches_the_caller(main, side):
     with pytest.raises(KeyError, match="missing"):
         on(side, y.backward)
     assert torch.npu.current_stream() == main
+
+
+def test_a_report_names_the_users_record_function_blocks_and_not_torchs(main, side):
+    weight = torch.ones(4, device="npu", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    with torch.profiler.record_function("step 1"), torch.profiler.record_function("update"):
+        torch.optim.SGD([weight]).step()
+    error = error_of(on, side, torch.mul, weight, 2)
+    assert_verdict(error, False, "[step 1/update]")
+    assert str(error).count("[step 1") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_still_compiles_record_function():
+    @torch.jit.script
+    def increment(x):
+        with torch.profiler.record_function("increment"):
+            return x + 1
+
+    assert increment(torch.ones(2)).tolist() == [2, 2]
