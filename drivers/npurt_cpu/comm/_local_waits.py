@@ -160,9 +160,12 @@ class LocalWaits:
     def _flag_nodes(self) -> Iterator[tuple[str, Node]]:
         """Yield the streams that wait on windows. Any rank's host or stream might set the flags, or stop the wait."""
         for stream, (endpoint, label, awaited, since, checked) in list(self.flag_waits.values()):
+            exit_reasons = dict(endpoint.mailbox.exit_reasons)
+            if any(reason.kind == "failed" for reason in exit_reasons.values()):
+                continue  # a peer's failure ends the wait
             text = f"{endpoint}: {label} on stream {stream.name!r} waits for {awaited}"
             details = self._store_details(FLAGS, label, format_callers(label.site))
-            ranks = [rank for rank in range(endpoint.member.size) if rank not in endpoint.mailbox.exit_reasons]
+            ranks = [rank for rank in range(endpoint.member.size) if rank not in exit_reasons]
             needs = tuple(_device_key(endpoint, rank) for rank in ranks)
             yield self.stream_key(stream), Node(text, since, checked, needs, True, details, FLAGS, endpoint.identity)
 
