@@ -34,7 +34,7 @@ class Transformer(nn.Module):
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return self.head(x)
+        return self.head(x).clone()  # FSDP2 warns of an output that is a view
 
 
 def main():

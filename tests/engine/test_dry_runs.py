@@ -52,13 +52,13 @@ def test_work_on_large_arrays_is_skipped_and_the_limit_is_one_mib(device):
 
 def test_a_job_larger_than_the_hosts_memory_takes_little_of_it(script):
     program = script("""
-        import resource, npurt
+        import re, npurt
         device = npurt.Device(0)
         x = device.full((1 << 16, 1 << 16), 1, "float16")
         npurt.ops.matmul(x, npurt.ops.add(x, x).copy())
         npurt.empty_pinned(x.shape, x.dtype).copy_from(x)
         device.synchronize()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10)  # ru_maxrss is inherited
     """)
     assert int(run(PYTHON, program).stdout) < 1000
 

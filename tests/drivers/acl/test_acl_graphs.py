@@ -65,11 +65,12 @@ def test_a_replay_makes_the_same_few_calls_however_much_it_holds(run_without_lea
             stream.synchronize()
             acl.standin_start_log(), graph.replay()
             calls = acl.standin_end_log().split()
-        print(len(calls))
+        print(sum(b"Query" not in call for call in calls))  # the watchdog may have made the queries already
+        stream.synchronize(), graph.close()  # or another thread would close it, amid the next graph's calls
     print(x.numpy(stream=stream)[0])
     """)
-    # The context, the graph and an event. Timing communication adds an event, and queries of earlier replays.
-    assert output.split() == ["3", "3", "7", "7", "1328.0"]
+    # The context, the graph and an event. Communication adds two events, and the context of its watch.
+    assert output.split() == ["3", "3", "6", "6", "1328.0"]
 
 
 @pytest.mark.parametrize(
