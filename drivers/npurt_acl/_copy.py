@@ -9,13 +9,18 @@ from __future__ import annotations
 import ctypes
 from functools import partial
 
-from npurt.driver import CopyKind, Label
+from npurt.driver import CopyKind, Label, StridedCopy
+from npurt.driver.support import STAGE_BYTES, common_divisor
 from npurt_acl import _operators
 from npurt_acl._launch import LaunchContext
 from npurt_acl._session import Session
 
 ALIGNMENT = 64
-STAGE_BYTES = 4 << 20
+
+
+def is_aligned(work: StridedCopy) -> bool:
+    """Return whether ACL's copies can take each run as it is."""
+    return common_divisor(work, ALIGNMENT) == ALIGNMENT
 
 
 def kind_code(acl: Session, kind: CopyKind) -> int:

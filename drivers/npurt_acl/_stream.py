@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from npurt.driver import FailureHandler, Label, PeerCopy
-from npurt.driver.support import Backlog, poll
+from npurt.driver.support import Backlog, poll, queue_staged
 from npurt.errors import AbortedError, ClosedError, CommError, DriverError
 from npurt_acl import _memory, _peers, _strided
 from npurt_acl._callbacks import CALLBACK_TASKS, CallbackThread
@@ -174,7 +174,7 @@ class AclStream(QueueingStream):
         helper = self._helpers[other.index]
         target, source = (self, helper) if is_target else (helper, self)
         try:
-            _peers.queue_staged(target, source, work, partial(self.scratch, "host between devices"), label)
+            queue_staged(target, source, work, partial(self.scratch, "host between devices"), label)
         finally:  # the memory is kept only for as long as this stream's work
             self._wait_on_host(helper.record(False), label, _MAX_DEPTH_FOR_EVENTS)
 

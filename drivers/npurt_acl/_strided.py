@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from npurt.driver import CopyKind, Label, StridedCopy, StridedElementwise, apply_strided_copy
-from npurt_acl import _layout, _operators
-from npurt_acl._copy import kind_code, queue_copy
+from npurt.driver.support import common_divisor, gather, keep_axes, merge_blocks, packed_strides, scatter, stage_sized
+from npurt_acl import _operators
+from npurt_acl._copy import is_aligned, kind_code, queue_copy
 from npurt_acl._launch import LaunchContext
 
 _BATCH, _PITCHED = "aclrtMemcpyBatchAsync", "aclrtMemcpy2dAsync"
@@ -28,15 +29,15 @@ _UNITS: dict[int, np.dtype[Any]] = {1: np.dtype("uint8"), 2: np.dtype("int16"), 
 
 def queue_strided_copy(context: LaunchContext, work: StridedCopy, label: Label) -> None:
     """Queue a copy within the device, or between it and the host."""
-    work = _layout.merge_blocks(work)
+    work = merge_blocks(work)
     if work.run_count == 1 or (work.kind is CopyKind.DEVICE_TO_DEVICE and not work.shape):
         queue_runs(context, work, label)
     elif work.kind is CopyKind.DEVICE_TO_DEVICE:
         _queue_operator(context, work)
-    elif _layout.is_aligned(work):
+    elif is_aligned(work):
         _queue_aligned(context, work, label)
     else:
-        for piece in _layout.stage_sized(work):
+        for piece in stage_sized(work):
             _queue_packed(context, piece, label)
 
 
@@ -47,8 +48,8 @@ def queue_runs(context: LaunchContext, work: StridedCopy, label: Label) -> None:
 
 
 def _queue_operator(context: LaunchContext, work: StridedCopy) -> None:
-    unit = _UNITS[math.gcd(_layout.common_divisor(work, max(_UNITS)), work.width)]
-    work = _layout.keep_axes(work, range(len(work.shape))[1 - _MAX_TENSOR_AXES :])  # a run is one more axis
+    unit = _UNITS[math.gcd(common_divisor(work, max(_UNITS)), work.width)]
+    work = keep_axes(work, range(len(work.shape))[1 - _MAX_TENSOR_AXES :])  # a run is one more axis
     shape = (*work.shape, work.width // unit.itemsize)
     strides = (*work.target_strides, unit.itemsize), (*work.source_strides, unit.itemsize)
     for addresses in zip(work.targets, work.sources, strict=True):
@@ -60,10 +61,10 @@ def _queue_aligned(context: LaunchContext, work: StridedCopy, label: Label) -> N
     can_batch = context.acl.offers(_BATCH) and not context.is_captured  # a batch is not documented to be capturable
     axis = _longest_pitched_axis(work) if context.acl.offers(_PITCHED) else None
     if axis is not None and not (can_batch and work.shape[axis] < min(work.run_count, _BATCH_RUNS)):
-        work = _layout.keep_axes(work, [axis])
+        work = keep_axes(work, [axis])
         blocks, attempt = 1, _try_pitched
     elif can_batch:
-        work = _layout.keep_axes(work, [])
+        work = keep_axes(work, [])
         blocks, attempt = _BATCH_RUNS, _try_batch
     else:
         queue_runs(context, work, label)
@@ -122,15 +123,15 @@ def _queue_packed(context: LaunchContext, work: StridedCopy, label: Label) -> No
 
     source_side, target_side = ("host", "device") if work.kind is CopyKind.HOST_TO_DEVICE else ("device", "host")
     nbytes, target, source = work.run_count * work.width, work.targets[0], work.sources[0]
-    if _layout.scatter(work, source) != work:
+    if scatter(work, source) != work:
         source = context.scratch(source_side, nbytes)
-        shift(source_side, _layout.gather(work, source))
-    if _layout.gather(work, target) == work:
+        shift(source_side, gather(work, source))
+    if gather(work, target) == work:
         queue_copy(context, target, source, nbytes, work.kind, label)
     else:
         target = context.scratch(target_side, nbytes)
         queue_copy(context, target, source, nbytes, work.kind, label)
-        shift(target_side, _layout.scatter(work, target))
+        shift(target_side, scatter(work, target))
 
 
 def queue_strided_elementwise(context: LaunchContext, strided: StridedElementwise, label: Label) -> None:
@@ -141,7 +142,7 @@ def queue_strided_elementwise(context: LaunchContext, strided: StridedElementwis
     work, shape = strided.work, strided.shape
 
     def has_gaps(strides: tuple[int, ...], itemsize: int) -> bool:
-        return bool(strides) and strides != _layout.packed_strides(shape, itemsize)
+        return bool(strides) and strides != packed_strides(shape, itemsize)
 
     def view(address: int, strides: tuple[int, ...], itemsize: int) -> StridedCopy:
         return StridedCopy((address,), (address,), itemsize, shape, strides, strides, CopyKind.DEVICE_TO_DEVICE)
@@ -150,7 +151,7 @@ def queue_strided_elementwise(context: LaunchContext, strided: StridedElementwis
         if not has_gaps(strides, work.dtype.itemsize):
             return address
         buffer = context.scratch(purpose, work.size * work.dtype.itemsize)
-        queue_strided_copy(context, _layout.gather(view(address, strides, work.dtype.itemsize), buffer), label)
+        queue_strided_copy(context, gather(view(address, strides, work.dtype.itemsize), buffer), label)
         return buffer
 
     packed = work._replace(
@@ -160,6 +161,6 @@ def queue_strided_elementwise(context: LaunchContext, strided: StridedElementwis
     if has_gaps(strided.out_strides, itemsize):
         out = context.scratch("packed out", work.size * itemsize)
         _operators.queue_elementwise(context, packed._replace(out=out))
-        queue_strided_copy(context, _layout.scatter(view(work.out, strided.out_strides, itemsize), out), label)
+        queue_strided_copy(context, scatter(view(work.out, strided.out_strides, itemsize), out), label)
     else:
         _operators.queue_elementwise(context, packed)

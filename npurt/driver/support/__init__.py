@@ -5,12 +5,24 @@ from npurt.driver.support._backlog import Backlog
 from npurt.driver.support._call_thread import CallThread, PendingCall
 from npurt.driver.support._event_pool import EventPool
 from npurt.driver.support._frames import FrameReader, frame
+from npurt.driver.support._layout import (
+    STAGE_BYTES,
+    common_divisor,
+    gather,
+    keep_axes,
+    merge_blocks,
+    packed_strides,
+    scatter,
+    stage_sized,
+)
 from npurt.driver.support._ledger import OperationLedger, QueuedOperation
 from npurt.driver.support._libraries import VendorLibraries
 from npurt.driver.support._polling import Watchdogs, poll
 from npurt.driver.support._scratch import Scratch
+from npurt.driver.support._staging import queue_staged
 
 __all__ = [
+    "STAGE_BYTES",
     "AcceptLoop",
     "Backlog",
     "CallThread",
@@ -23,6 +35,14 @@ __all__ = [
     "Scratch",
     "VendorLibraries",
     "Watchdogs",
+    "common_divisor",
     "frame",
+    "gather",
+    "keep_axes",
+    "merge_blocks",
+    "packed_strides",
     "poll",
+    "queue_staged",
+    "scatter",
+    "stage_sized",
 ]

@@ -1,4 +1,4 @@
-"""Rearranging strided copies into equivalent ones that ACL's calls can take. Nothing here queues work."""
+"""Rearranging strided copies into equivalent ones that a vendor's calls can take. Nothing here queues work."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from npurt.driver import StridedCopy
-from npurt_acl._copy import ALIGNMENT, STAGE_BYTES
+from npurt.driver._strided import StridedCopy
+
+STAGE_BYTES = 4 << 20
+"""The size of a staging buffer."""
+_SPLIT_ALIGNMENT = 64
 
 
 def packed_strides(shape: Sequence[int], width: int) -> tuple[int, ...]:
@@ -18,11 +21,6 @@ def packed_strides(shape: Sequence[int], width: int) -> tuple[int, ...]:
 def common_divisor(work: StridedCopy, limit: int) -> int:
     """Return the largest divisor of `limit` that also divides the address of every run."""
     return math.gcd(limit, *work.targets, *work.sources, *work.target_strides, *work.source_strides)
-
-
-def is_aligned(work: StridedCopy) -> bool:
-    """Return whether ACL's copies can take each run as it is."""
-    return common_divisor(work, ALIGNMENT) == ALIGNMENT
 
 
 def merge_blocks(work: StridedCopy) -> StridedCopy:
@@ -71,7 +69,7 @@ def stage_sized(work: StridedCopy) -> Iterator[StridedCopy]:
         second = _moved(work, half * work.target_strides[axis], half * work.source_strides[axis])
         second = second._replace(shape=(*before, length - half, *after))
     else:
-        half = work.width // 2 // ALIGNMENT * ALIGNMENT
+        half = work.width // 2 // _SPLIT_ALIGNMENT * _SPLIT_ALIGNMENT
         first, second = work._replace(width=half), _moved(work, half, half)._replace(width=work.width - half)
     yield from stage_sized(first)
     yield from stage_sized(second)
