@@ -9,8 +9,8 @@ import pytest
 from support import need_module, require, run
 
 SOURCES = Path(__file__).parent / "drivers/acl/standin"
-RUNTIME = "common/state common/queue common/numbers core streams callbacks memory graphs"
-COLLECTIVES = "common/exchange collectives"
+RUNTIME = "../../standin/state ../../standin/queue ../../standin/numbers core streams callbacks memory graphs"
+COLLECTIVES = "../../standin/exchange collectives"
 LAYOUTS = {  # each library's sources, in link order
     81: {
         "ascendcl": RUNTIME,

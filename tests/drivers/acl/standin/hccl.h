@@ -1,7 +1,7 @@
 /* HCCL between the threads of one process. */
 #pragma once
 #include "standin.h"
-#include "common/exchange.h"
+#include "../../standin/exchange.h"
 
 enum { E_PARA = 1, E_PTR = 2, E_INTERNAL = 4, E_NOT_SUPPORT = 5, E_TIMEOUT = 9, E_RUNTIME = 15, E_AGAIN = 20 };
 

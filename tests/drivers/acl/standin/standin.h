@@ -14,7 +14,7 @@
  *   STANDIN_DESTROY_HANGS   never return from HcclCommDestroy on rank 0
  */
 #pragma once
-#include "common/common.h"
+#include "../../standin/common.h"
 
 enum { BAD_ARGUMENT = 107000, NO_CONTEXT = 107002, WRONG_CONTEXT = 107003, BAD_HANDLE = 107017, BROKEN = 507899 };
 
