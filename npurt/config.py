@@ -203,6 +203,7 @@ class Settings:
         cpu_transport: How simulated ranks exchange data: "direct", "mpi" or "gloo". `None` goes by the launcher.
         cpu_dry: Whether the simulator makes a dry run, in which arrays over 1 MiB hold no data.
         acl_library_path: Folders to search first for CANN's libraries, separated by colons, or `None`.
+        gpu_library_path: The same for the libraries of the cuda and hip drivers.
     """
 
     driver = _Setting("NPURT_DRIVER", str.lower, "cpu")
@@ -216,6 +217,7 @@ class Settings:
     cpu_transport = _Setting[str | None]("NPURT_CPU_TRANSPORT", _choice("direct", "mpi", "gloo"), None)
     cpu_dry = _Setting("NPURT_CPU_DRY", parse_bool, False)
     acl_library_path = _Setting[str | None]("NPURT_ACL_LIBRARY_PATH", str, None)
+    gpu_library_path = _Setting[str | None]("NPURT_GPU_LIBRARY_PATH", str, None)
 
     @classmethod
     def variables(cls) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The fixture that builds the stand-in for CANN."""
+"""The fixtures that build the stand-ins for the vendors' libraries."""
 
 import functools
 import shutil
@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from support import need_module, require, run
+from support import ROOT, need_module, require, run
 
 SOURCES = Path(__file__).parent / "drivers/acl/standin"
-RUNTIME = "../../standin/state ../../standin/queue ../../standin/numbers core streams callbacks memory graphs"
+NEUTRAL = "../../standin/lock ../../standin/state ../../standin/queue ../../standin/numbers"
+RUNTIME = f"{NEUTRAL} core streams callbacks memory graphs"
 COLLECTIVES = "../../standin/exchange collectives"
 LAYOUTS = {  # each library's sources, in link order
     81: {
@@ -55,3 +56,32 @@ def standin(tmp_path_factory):
         return {"NPURT_DRIVER": "acl", "NPURT_ACL_LIBRARY_PATH": folder}
 
     return build
+
+
+GPU_SOURCES = Path(__file__).parent / "drivers/gpu/standin"
+GPU_FILES = {
+    "cuda": "libcuda.so.1 libnvrtc.so.13 libnccl.so.2 libcublas.so.13",
+    "hip": "libamdhip64.so.7 libhiprtc.so.7 librccl.so.1 libhipblas.so.3",
+}
+
+
+@pytest.fixture(scope="session")
+def gpu_standin(tmp_path_factory):
+    """Return a function that gives the variables which select the stand-in for CUDA or HIP, `without` some files."""
+    need_module("cffi")
+    require(shutil.which("cc") and shutil.which("c++"), "there is no C and C++ compiler for the stand-in of the GPUs")
+    library = tmp_path_factory.mktemp("gpu") / "standin.so"
+    names = f"{NEUTRAL} ../../standin/exchange core streams memory modules blas nccl".split()
+    flags = ["-fPIC", "-Wall", "-Werror", "-ffp-contract=off", f"-I{ROOT / 'drivers/npurt_gpu'}"]
+    run("c++", *flags, "-O2", "-c", GPU_SOURCES / "kernels.cpp", "-o", kernels := library.with_name("kernels.o"))
+    sources = [GPU_SOURCES / f"{name}.c" for name in names]
+    run("cc", *flags, "-O1", "-shared", "-pthread", "-Wl,-Bsymbolic", *sources, kernels, "-o", library, "-lm")
+
+    @functools.cache
+    def install(driver, without=()):
+        folder = tmp_path_factory.mktemp(driver)
+        for name in set(GPU_FILES[driver].split()) - set(without):
+            (folder / name).symlink_to(library)
+        return {"NPURT_DRIVER": driver, "NPURT_GPU_LIBRARY_PATH": folder}
+
+    return install

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from npurt.driver.support import VendorLibraries
+from npurt.driver.support import VendorLibraries, split_search_path
 from npurt.errors import AbortedError, DriverError, NpurtError, OutOfMemoryError, UnsupportedError
 
 _FILES = {  # the newer name first
@@ -37,20 +37,23 @@ class Libraries(VendorLibraries):
 
     toolkit = "CANN"
     oldest_release = "8.1"
-    install_advice = (
-        "Install CANN 8.1 or later with its operator package and the kernel driver, and source its set_env.sh before "
-        "Python starts; or name its lib64 folder in NPURT_ACL_LIBRARY_PATH. Without an NPU, unset NPURT_DRIVER"
-    )
 
     def __init__(self, search_path: str | None) -> None:
-        super().__init__("acl", Path(__file__).parent)
-        self._first_folders = [os.path.expanduser(part.strip()) for part in (search_path or "").split(":") if part]
+        super().__init__("acl", "\n".join(path.read_text() for path in sorted(Path(__file__).parent.glob("*.h"))))
+        self._first_folders = split_search_path(search_path)
         self.c = self.open("runtime")
         self._code_names = {
             getattr(self.c, name): name
             for name in dir(self.c)
             if name.startswith(("ACL_ERROR", "ACLNN_ERR", "HCCL_E_"))
         }
+
+    def advice(self, library: str) -> str:
+        return (
+            "Install CANN 8.1 or later with its operator package and the kernel driver, and source its set_env.sh "
+            "before Python starts; or name its lib64 folder in NPURT_ACL_LIBRARY_PATH. Without an NPU, unset "
+            "NPURT_DRIVER"
+        )
 
     def library_of(self, function: str) -> str:
         library = next(library for prefix, library in _PREFIXES.items() if function.startswith(prefix))

@@ -20,6 +20,7 @@ _UNSET = {
     "check": "on with a simulator, off with other drivers",
     "cpu_transport": "direct, or mpi or gloo across hosts",
     "acl_library_path": "the usual places",
+    "gpu_library_path": "the usual places",
 }
 
 

@@ -393,6 +393,8 @@ class Driver(ABC):
         capabilities: The optional features that the driver implements.
         is_simulator: Whether the devices are simulated. The race checker is then on by default, `npurt run` starts
             the driver to count them, and npurt's exit hook need not run before that of a vendor's other libraries.
+        holds_work_back: Whether work that follows a host function stays on the host until that has run, so that
+            `DriverStream.native_handle` and `launch_native` may block. The runtime refuses those inside a `hold`.
         visible_devices_variable: The environment variable that selects the devices of a process, if there is one.
         device_count_variable: The environment variable that sets how many devices there are, if there is one.
         out_of_memory_advice: A way to get more device memory, if there is one. It completes "Try to ...".
@@ -407,6 +409,7 @@ class Driver(ABC):
     seam_version: ClassVar[int]
     capabilities: frozenset[Capability] = frozenset()
     is_simulator: ClassVar[bool] = False
+    holds_work_back: ClassVar[bool] = False
     visible_devices_variable: ClassVar[str | None] = None
     device_count_variable: ClassVar[str | None] = None
     out_of_memory_advice: ClassVar[str | None] = None

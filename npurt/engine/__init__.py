@@ -21,7 +21,7 @@ from npurt.engine._dry import DryHostAccesses
 from npurt.engine._failure import FailureCursor, summarize_error
 from npurt.engine._footprint import Footprint
 from npurt.engine._graph import GraphLabel, GraphState, Replay
-from npurt.engine._hold import hold_stream
+from npurt.engine._hold import check_can_launch_natively, hold_stream
 from npurt.engine._intervals import IntervalMap
 from npurt.engine._lifecycle import (
     after_crash,
@@ -93,6 +93,7 @@ __all__ = [
     "after_exit",
     "annotation",
     "call_site",
+    "check_can_launch_natively",
     "covered_by",
     "current_runtime",
     "end_runtime",

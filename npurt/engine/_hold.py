@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 
 from npurt._threads import critical
+from npurt.driver import format_site
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import RecordedEvent, Timestamp, precedes
 from npurt.engine._commands import HostCall
 from npurt.engine._operation import Operation
 from npurt.engine._scheduling import enqueue
 from npurt.engine._stream_state import StreamState
+from npurt.errors import UnsupportedError
 
 
 class Hold:
@@ -46,6 +48,17 @@ class Hold:
         if timestamp.stream is self._stream:
             return self.position <= timestamp.position
         return precedes(self._stream, self.position, None, timestamp.clock)
+
+
+def check_can_launch_natively(name: str, stream: StreamState) -> None:
+    """Refuse the user's own launch if the driver would wait for it behind a `hold` of this thread."""
+    runtime = stream.runtime
+    for hold in list(runtime.holds) if runtime.driver.holds_work_back and stream.captured is None else ():
+        if hold.stops(stream.now()):
+            raise UnsupportedError(
+                f"{name} cannot come inside the hold() at {format_site(hold.site)}: on this driver, a launch of your "
+                "own waits until the stream's earlier work has been submitted; move it after that block"
+            )
 
 
 def hold_stream(stream: StreamState) -> Iterator[None]:

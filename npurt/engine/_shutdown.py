@@ -24,6 +24,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
     An error in one step is collected and the next step still runs. `cause` is the exception that ends the program.
     """
     lost: list[NpurtError] = []
+    errors_met: list[NpurtError] = []
     unusable: list[StreamState] = []
 
     @contextmanager
@@ -31,7 +32,10 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
         try:
             yield
         except NpurtError as error:
-            lost.append(error)
+            errors_met.append(error)
+            if not runtime.failures.was_reported(error):
+                runtime.failures.note_reported(error)
+                lost.append(error)
 
     def release(resources: list[Callable[[], None]]) -> None:
         for resource in resources:
@@ -64,7 +68,7 @@ def shut_down(runtime: Runtime, cause: BaseException | None) -> list[NpurtError]
             with collecting_errors():
                 timeout = max([runtime.settings.timeout, *(comm.timeout for comm in runtime.communicators)])
             is_idle = drain(timeout + _GRACE_SECONDS)
-            if not (is_idle or lost or unusable):
+            if not (is_idle or errors_met or unusable):
                 lost.append(WaitTimeoutError(f"queued work was still unfinished {timeout:g} s after the program ended"))
     finally:
         if not is_idle:

@@ -10,7 +10,7 @@ from npurt.driver import DriverEvent, DriverStream, Label, format_site
 from npurt.engine._call_site import call_site
 from npurt.engine._clock import Clock, Timestamp, covered_by
 from npurt.engine._operation import Operation
-from npurt.errors import WaitTimeoutError
+from npurt.errors import DriverError, WaitTimeoutError
 
 Waitable = DriverStream | DriverEvent
 """The driver's object that stands for a timestamp: an event recorded there, or the stream that ends there."""
@@ -55,7 +55,12 @@ def wait_until(name: str, timestamp: Timestamp, handle: Waitable, timeout: float
         label = Label(name, call_site())
         if timeout is None and stream.runtime.holds:
             _wait_behind_holds(timestamp, handle, label)
-        if not handle.synchronize(timeout, label):
+        try:
+            is_reached = handle.synchronize(timeout, label)
+        except DriverError as error:
+            stream.runtime.failures.note_reported(error)
+            raise
+        if not is_reached:
             raise WaitTimeoutError(
                 f"{label} timed out with work still queued on {stream}; the work goes on, and the wait can be repeated"
             )

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, cast, overload
 import numpy as np
 
 from npurt._threads import this_thread
-from npurt.engine import HostCall, Operation, Workload, call_site, enqueue
+from npurt.engine import HostCall, Operation, Workload, call_site, check_can_launch_natively, enqueue
 from npurt.runtime._arguments import describe
 from npurt.runtime._array_span import ArraySpan
 from npurt.runtime._buffer import Buffer
@@ -202,6 +202,7 @@ def _launch(
     else:
         workload = _UNKNOWN if cost is None else as_workload(name, cost, reads + writes)
     if native_bodies and (body := native_bodies.get(stream_state.runtime.settings.driver)) is not None:
+        check_can_launch_natively(f"the native body of {name}", stream_state)
         command = make_native_call(body, args, kwargs, stream_state)
         operation = Operation(name, site, stream_state, reads, writes, (command,))
         operation.updates, operation.stated = writes, workload

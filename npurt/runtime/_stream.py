@@ -13,6 +13,7 @@ from npurt.engine import (
     DeviceState,
     RecordedEvent,
     StreamState,
+    check_can_launch_natively,
     host_query,
     host_wait,
     note_empty_wait,
@@ -172,6 +173,7 @@ class Stream(NotPicklable):
         ensure that, a driver that holds work back behind a Python kernel may block here until it has submitted it.
         """
         self._enter().check_not_capturing("native_handle")
+        check_can_launch_natively("native_handle", self._state)
         return self._state.handle.native_handle
 
     def record(self, event: Event | None = None, *, timing: bool = False) -> Event:

@@ -16,7 +16,7 @@ from npurt.driver.support._layout import (
     stage_sized,
 )
 from npurt.driver.support._ledger import OperationLedger, QueuedOperation
-from npurt.driver.support._libraries import VendorLibraries
+from npurt.driver.support._libraries import VendorLibraries, split_search_path
 from npurt.driver.support._polling import Watchdogs, poll
 from npurt.driver.support._scratch import Scratch
 from npurt.driver.support._staging import queue_staged
@@ -44,5 +44,6 @@ __all__ = [
     "poll",
     "queue_staged",
     "scatter",
+    "split_search_path",
     "stage_sized",
 ]

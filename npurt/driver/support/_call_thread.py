@@ -28,6 +28,7 @@ class PendingCall:
                 self._function()
             except BaseException as error:
                 self.error = error
+            del self._function  # and with it whatever it keeps alive
             self.is_done = True
             self._unfinished.release()
 

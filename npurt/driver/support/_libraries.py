@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, ClassVar
 
 from npurt.errors import DriverError, NpurtError, UnsupportedError
@@ -15,16 +15,14 @@ from npurt.errors import DriverError, NpurtError, UnsupportedError
 class VendorLibraries(ABC):
     """A vendor's libraries, each opened when one of its functions is first needed.
 
-    `driver` is the name of the driver and of its pip extra. The `*.h` files in `headers` declare the functions.
+    `driver` is the name of the driver and of its pip extra. `declarations` are those of the functions, in C.
     """
 
     toolkit: ClassVar[str]
     """The name of the vendor's software, for messages."""
     oldest_release: ClassVar[str]
-    install_advice: ClassVar[str]
-    """What to do when a library cannot be loaded."""
 
-    def __init__(self, driver: str, headers: Path) -> None:
+    def __init__(self, driver: str, declarations: str) -> None:
         try:
             import cffi
         except ImportError as error:
@@ -32,8 +30,7 @@ class VendorLibraries(ABC):
                 f'the {driver} driver needs cffi; run `pip install ".[{driver}]"` in npurt\'s folder'
             ) from error
         self.ffi: Any = cffi.FFI()
-        for header in sorted(headers.glob("*.h")):
-            self.ffi.cdef(header.read_text())
+        self.ffi.cdef(declarations)
         self.paths: dict[str, str] = {}
         """Where each library that is open was found."""
         self._lock = threading.RLock()
@@ -49,6 +46,14 @@ class VendorLibraries(ABC):
         """Return the paths at which to look for a library, best first, each with extra flags for `dlopen`."""
 
     @abstractmethod
+    def advice(self, library: str) -> str:
+        """Return what to do when a library cannot be loaded."""
+
+    def symbol(self, function: str) -> str:
+        """Return the name under which a function is exported."""
+        return function
+
+    @abstractmethod
     def error(self, name: str, status: int | None) -> NpurtError:
         """Return the exception for a call that has just failed on this thread. `None` means that it returned NULL."""
 
@@ -57,16 +62,16 @@ class VendorLibraries(ABC):
 
     def has(self, name: str) -> bool:
         """Return whether the installed release has a function. Its version number is no reliable guide."""
-        return name in self._functions or hasattr(self.open(self.library_of(name)), name)
+        return name in self._functions or hasattr(self.open(self.library_of(name)), self.symbol(name))
 
     def function(self, name: str) -> Any:
         """Return a function to call without any check of its result, or raise `UnsupportedError`."""
         if name not in self._functions:
-            library = self.library_of(name)
+            library, symbol = self.library_of(name), self.symbol(name)
             if not self.has(name):
                 needed = f"{self.toolkit} {self.oldest_release} or later"
-                raise UnsupportedError(f"{self.paths[library]} has no {name}; npurt needs {needed}", call=name)
-            self._functions[name] = getattr(self.open(library), name)
+                raise UnsupportedError(f"{self.paths[library]} has no {symbol}; npurt needs {needed}", call=symbol)
+            self._functions[name] = getattr(self.open(library), symbol)
         return self._functions[name]
 
     def call(self, name: str, *arguments: Any, tolerate: tuple[int, ...] = ()) -> int:
@@ -94,13 +99,16 @@ class VendorLibraries(ABC):
         """Return a library, or raise a `DriverError` that lists where it was looked for.
 
         Its symbols stay local, so that they cannot take the place of those of another library in the process.
+        It is never unloaded, since its threads may outlive this object.
         """
         with self._lock:
             if library not in self._opened:
                 tried: dict[str, str] = {}
                 for path, flags in self.candidates(library):
+                    if flags & os.RTLD_NOLOAD and not _is_loaded(path):
+                        continue
                     try:
-                        opened = self.ffi.dlopen(path, os.RTLD_LAZY | os.RTLD_LOCAL | flags)
+                        opened = self.ffi.dlopen(path, os.RTLD_LAZY | os.RTLD_LOCAL | os.RTLD_NODELETE | flags)
                     except OSError as error:
                         tried[path] = _reason(path, error)
                     else:
@@ -109,8 +117,22 @@ class VendorLibraries(ABC):
                 else:
                     lines = [f"  {path}: {reason}" for path, reason in tried.items()]
                     heading = f"cannot load {self.toolkit}'s {library} library. Tried:"
-                    raise DriverError("\n".join([heading, *lines, self.install_advice]))
+                    raise DriverError("\n".join([heading, *lines, self.advice(library)]))
             return self._opened[library]
+
+
+def split_search_path(search_path: str | None) -> list[str]:
+    """Return the folders in a setting that separates them by colons."""
+    return [os.path.expanduser(part.strip()) for part in (search_path or "").split(":") if part.strip()]
+
+
+def _is_loaded(path: str) -> bool:
+    """Ask through ctypes: cffi crashes on a library that it finds but may not load, as `dlerror` has no text."""
+    try:
+        ctypes.CDLL(path, os.RTLD_LAZY | os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _reason(path: str, error: OSError) -> str:

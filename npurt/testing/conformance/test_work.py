@@ -10,6 +10,7 @@ import pytest
 import npurt
 from npurt import Device, Stream, ops
 from npurt.driver import Capability
+from npurt.engine import current_runtime
 from npurt.testing import hold
 
 INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64"]
@@ -79,7 +80,7 @@ def test_a_kernels_arguments_may_overlap(device: Device) -> None:
 
 
 def test_a_native_body_runs_at_the_call_and_its_memory_is_kept(device: Device, stream: Stream) -> None:
-    seen = []
+    seen: list[object] = []
 
     @npurt.kernel(writes=["out"])
     def mine(out: Any, factor: int) -> None:
@@ -91,6 +92,13 @@ def test_a_native_body_runs_at_the_call_and_its_memory_is_kept(device: Device, s
 
     x = device.empty((2, 3))
     address = x.data_ptr()
+    if current_runtime().driver.holds_work_back:
+        with hold(stream), pytest.raises(npurt.UnsupportedError, match="inside the hold"):
+            mine(x, 5, stream=stream)
+        npurt.kernel(seen.append)("earlier", stream=stream)
+        mine(x, 5, stream=stream)
+        assert seen == ["earlier", (address, (2, 3), 5, stream.native_handle)]
+        return
     with hold(stream):
         mine(x, 5, stream=stream)
         assert seen == [(address, (2, 3), 5, stream.native_handle)]

@@ -46,6 +46,12 @@ def test_an_operation_makes_few_calls_and_sets_the_context_once(standin, script)
     assert [calls.count("aclrtGetCurrentContext") for calls in logs] == [1] * 4
 
 
+def test_libraries_are_found_on_the_loaders_path_as_set_env_leaves_them(standin, script):
+    program = script("\nprint(npurt.ops.add(npurt.Communicator.from_env().device.zeros(1), 3).numpy())")
+    variables = {"NPURT_DRIVER": "acl", "LD_LIBRARY_PATH": standin(85)["NPURT_ACL_LIBRARY_PATH"]}
+    assert run_cleanly(PYTHON, program, **variables) == "[3.]\n"
+
+
 def test_the_vendors_symbols_stay_out_of_the_global_namespace(standin, script):
     program = script("""
         import ctypes

@@ -61,11 +61,12 @@ def test_a_replay_makes_the_same_few_calls_however_much_it_holds(run_without_lea
         with stream.capture() as graph:
             for _ in range(count):
                 npurt.ops.add(x, 1, out=x, stream=stream), reduces and comm.all_reduce(x, stream=stream)
-        for _ in range(4):  # the first ones create events
+        for _ in range(4):
             stream.synchronize()
             acl.standin_start_log(), graph.replay()
             calls = acl.standin_end_log().split()
-        print(sum(b"Query" not in call for call in calls))  # the watchdog may have made the queries already
+        # Whether earlier replays are queried here, and so whether their events can be reused, is up to the watchdog.
+        print(sum(b"Query" not in call and b"CreateEvent" not in call for call in calls))
         stream.synchronize(), graph.close()  # or another thread would close it, amid the next graph's calls
     print(x.numpy(stream=stream)[0])
     """)

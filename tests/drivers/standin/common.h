@@ -14,7 +14,7 @@
 #define TAG ((uintptr_t)1 << 56)
 #define REAL(address) ((char *)((uintptr_t)(address) & ~TAG))
 
-enum Kind { STREAM, EVENT, DEVICE_MEMORY, PINNED, RESERVATION, PHYSICAL, MAPPING, TENSOR, SCALAR, PLAN, COMM, GRAPH };
+enum Kind { STREAM, EVENT, DEVICE_MEMORY, PINNED, RESERVATION, PHYSICAL, MAPPING, TENSOR, SCALAR, PLAN, COMM, GRAPH, MODULE };
 enum { F32, F16, I8, I32, U8, I16 = 6, U16, U32, I64, U64, F64, BOOL, C64 = 16, C128, BF16 = 27 };
 
 typedef struct Handle {
@@ -49,11 +49,13 @@ typedef long double complex Number;
 typedef struct { int dtype; int64_t size; char *address; int ndim; int64_t extent, shape[8], strides[8]; } Tensor;
 typedef struct { int dtype; Number value; } Scalar;
 
-extern pthread_mutex_t lock;
 extern __thread int current_device;
 extern bool stops_on_failure[DEVICES];
 extern int device_error[DEVICES]; /* the first error of a device that stops on failure; it never clears */
 
+void acquire(void); /* the one lock */
+void relinquish(void);
+void *allocate_shared(size_t nbytes); /* zeroed pages, which with STANDIN_SHARED other processes can reach too */
 int begin_call(const char *name, int injected_status);
 void leave(int *unused);
 int explain(int code, const char *text);

@@ -1,9 +1,9 @@
 /* The tasks that meet, reduce and pass messages. */
 #include "exchange.h"
 
-static bool is_over(Stream *stream, double deadline) {
+static bool is_over(Comm *comm, Stream *stream, double deadline) {
     if (deadline >= 0 && now() >= deadline) return stream->error = overdue_status, true;
-    return stream->is_aborting;
+    return stream->is_aborting || comm->is_aborted;
 }
 
 static bool meet(Comm *comm, Stream *stream) {
@@ -11,7 +11,7 @@ static bool meet(Comm *comm, Stream *stream) {
     double deadline = deadline_after(comm->timeout);
     uint32_t round = world->round;
     if (++world->arrived == world->size) world->arrived = 0, world->round++, wake_all();
-    while (round == world->round && !is_over(stream, deadline)) pause_until(deadline);
+    while (round == world->round && !is_over(comm, stream, deadline)) pause_until(deadline);
     if (round == world->round) world->arrived--;
     return round != world->round;
 }
@@ -57,14 +57,14 @@ void run_collective(Stream *stream, Task *task) {
 void run_batch(Stream *stream, Task *task) {
     Comm *comm = task->b;
     Item *items = task->a;
-    PostedSend *sends = calloc(task->nbytes, sizeof *sends); /* never freed: an abort leaves them posted */
+    PostedSend *sends = allocate_shared(task->nbytes * sizeof *sends); /* never freed: an abort leaves them posted */
     for (size_t index = 0; index < task->nbytes; index++) {
         PostedSend **link = &comm->world->sends[comm->rank][items[index].peer];
         while (*link) link = &(*link)->next;
         if (!items[index].is_recv) (*link = &sends[index])->item = items[index], sends[index].is_captured = task->is_captured;
     }
     double deadline = deadline_after(comm->timeout);
-    for (wake_all(); !is_over(stream, deadline); pause_until(deadline)) {
+    for (wake_all(); !is_over(comm, stream, deadline); pause_until(deadline)) {
         size_t done = 0;
         for (size_t index = 0; index < task->nbytes; index++) {
             Item *item = &items[index];

@@ -1,4 +1,4 @@
-/* Collectives and transfers between the threads of one process. */
+/* Collectives and transfers between ranks. */
 #pragma once
 #include "common.h"
 
@@ -17,7 +17,7 @@ typedef struct {
     PostedSend *sends[DEVICES][DEVICES];
 } World;
 
-typedef struct { World *world; uint32_t rank; int device, calls; bool is_stopping; double timeout; } Comm;
+typedef struct { World *world; uint32_t rank; int device, calls; bool is_stopping, is_aborted; double timeout; } Comm;
 
 struct Operation {
     enum Name name;

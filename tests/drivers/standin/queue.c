@@ -6,7 +6,7 @@ int device_error[DEVICES];
 
 static void *work(void *argument) {
     Stream *stream = argument;
-    pthread_mutex_lock(&lock);
+    acquire();
     current_device = stream->device;
     while (stream->head || !stream->is_closing) {
         Task *task = stream->head;
@@ -20,7 +20,7 @@ static void *work(void *argument) {
         free(task);
         wake_all();
     }
-    pthread_mutex_unlock(&lock);
+    relinquish();
     return NULL;
 }
 

@@ -1,10 +1,7 @@
-/* The lock, the handle ledger, error texts, injected failures and the report at exit. */
+/* The handle ledger, error texts, injected failures and the report at exit. */
 #include "common.h"
-#include <time.h>
 
-pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 __thread int current_device = -1;
-static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static __thread char message[512], handed_out[512];
 static __thread const char *current_call;
 static Handle *handles;
@@ -14,21 +11,6 @@ static char failed_call[64], call_log[1 << 16];
 static size_t logged;
 static bool is_logging;
 static struct { const char *name; long count; } counts[256];
-
-double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-
-void wake_all(void) { pthread_cond_broadcast(&changed); }
-
-bool pause_until(double deadline) {
-    if (deadline < 0) return !pthread_cond_wait(&changed, &lock);
-    struct timespec time = {(time_t)deadline, (long)(fmod(deadline, 1) * 1e9)};
-    pthread_cond_timedwait(&changed, &lock, &time);
-    return now() < deadline;
-}
 
 /* For the vendor's own timeouts, which STANDIN_SECOND speeds up. Zero seconds mean no limit. */
 double deadline_after(double seconds) { return seconds ? now() + seconds * atof(getenv("STANDIN_SECOND") ?: "1") : -1; }
@@ -49,9 +31,9 @@ static void log_call(const char *name) {
 }
 
 const char *take_message(void) {
-    pthread_mutex_lock(&lock);
+    acquire();
     log_call("take_message");
-    pthread_mutex_unlock(&lock);
+    relinquish();
     strcpy(handed_out, message);
     message[0] = 0;
     return handed_out[0] ? handed_out : NULL;
@@ -63,7 +45,7 @@ int misuse(int code, const char *text) {
 }
 
 int begin_call(const char *name, int injected_status) {
-    pthread_mutex_lock(&lock);
+    acquire();
     log_call(current_call = name);
     const char *stub = getenv("STANDIN_STUB"), *first = getenv("STANDIN_FAIL_AT");
     if (stub) return atoi(stub) ? atoi(stub) : -1;
@@ -74,7 +56,7 @@ int begin_call(const char *name, int injected_status) {
     return 0;
 }
 
-void leave(int *unused) { pthread_mutex_unlock(&lock); }
+void leave(int *unused) { relinquish(); }
 
 void *track(enum Kind kind, void *address, size_t nbytes) {
     Handle *handle = malloc(sizeof *handle);

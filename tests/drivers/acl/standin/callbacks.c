@@ -62,9 +62,9 @@ int aclrtProcessReport(int ms) {
             if (!own || own->thread != (uint64_t)pthread_self() || !own->reports) continue;
             Task *report = own->reports;
             own->reports = report->next, own->is_running = true;
-            pthread_mutex_unlock(&lock);
+            relinquish();
             ((void (*)(void *))report->a)(report->b);
-            pthread_mutex_lock(&lock);
+            acquire();
             own->is_running = false, own->has_returned = true; /* even if an abort has dropped the wait and the reset */
             return free(report), wake_all(), 0;
         }
