@@ -73,7 +73,7 @@ def test_the_readmes_all_reduce_races_without_its_wait(tmp_path):
 
 
 def test_the_tutorials_driver_installs_and_conforms(tmp_path):
-    page, site = ROOT / "docs/drivers.md", tmp_path / "site"
+    page, site = ROOT / "docs/writing-a-driver.md", tmp_path / "site"
     (project := tmp_path / "project").mkdir()
     (project / "toy.py").write_text(blocks(page, "python")[0][0])
     (project / "pyproject.toml").write_text(blocks(page, "toml")[0][0])

@@ -1,4 +1,4 @@
-"""The driver interface: what the runtime needs from a kind of device. `docs/drivers.md` shows how to write a driver.
+"""The driver interface: what the runtime needs from a kind of device. `docs/writing-a-driver.md` has an example.
 
 The docstrings here are the contract. Addresses, sizes, dtypes, labels and the driver's own handles cross the
 interface; public objects do not. Validation, pooling and lifetimes are handled above it, so a driver may trust its
