@@ -39,6 +39,7 @@ from npurt.driver import (
     mark_driver_thread,
 )
 from npurt.errors import DriverError
+from npurt_cpu._wakeup import new_wakeup
 
 _tickets = itertools.count(1)
 """Numbers all tasks of the process in the order in which they were queued."""
@@ -135,8 +136,8 @@ class CpuStream(DriverStream):
         self._memory = memory
         """Keeps the driver's memory mapped. Tasks hold bare addresses, and one may outlast the runtime."""
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._waiters: list[tuple[int, threading.Lock]] = []
-        """For each blocked thread, the ticket that it needs and a held lock whose release wakes it."""
+        self._waiters: list[tuple[int, Callable[[], object]]] = []
+        """For each blocked thread, the ticket that it needs and the function that wakes it."""
         self._faults: list[tuple[int, Fault]] = []
         """The faults that have reached this stream, with the ticket at which each did. Waiting streams inherit them."""
         self._followers: set[int] = set()
@@ -244,12 +245,15 @@ class CpuStream(DriverStream):
 
     def block(self, ticket: int, timeout: float | None) -> bool:
         """Block until the task with `ticket` has finished. Return false if `timeout` seconds pass first."""
-        wakeup = threading.Lock()
-        wakeup.acquire()
-        entry = (ticket, wakeup)
+        wait, wake = new_wakeup(timeout)
+        entry = (ticket, wake)
         try:
             self._waiters.append(entry)
-            return self.done >= ticket or wakeup.acquire(timeout=-1 if timeout is None else timeout)
+            while self.done < ticket:
+                wait()
+                if timeout is not None:
+                    break
+            return self.done >= ticket
         finally:
             self._waiters.remove(entry)
 
@@ -261,9 +265,9 @@ class CpuStream(DriverStream):
             del task  # release whatever the task refers to before any waiter learns that it is done
             self.done = ticket
             if self._waiters:
-                for wanted, wakeup in tuple(self._waiters):
-                    if wanted <= ticket and wakeup.locked():
-                        wakeup.release()
+                for wanted, wake in tuple(self._waiters):
+                    if wanted <= ticket:
+                        wake()
 
     def _run(
         self,
