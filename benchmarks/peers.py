@@ -18,10 +18,12 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from peers_rank import MEDIAN_CALL
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
 CASES = [  # ranks, operation, bytes, dtype
+    (2, MEDIAN_CALL, 8, "float32"),
     *[(2, "all_reduce", nbytes, "float32") for nbytes in (8, MIB, 16 * MIB, 128 * MIB)],
     (8, "all_reduce", 16 * MIB, "float32"),
     *[(2, "all_reduce", 16 * MIB, dtype) for dtype in ("float16", "bfloat16")],
@@ -119,10 +121,13 @@ def main():
     print("| --- |" + " ---: |" * (len(columns) + 2))
     for case in cases:
         median = {name: statistics.median(times[case, name]) * 1e6 for name in columns if times[case, name]}
-        mpi = min(median["MPICH"], median["Open MPI"]) if "MPICH" in median else 0
-        ratios[title(case)] = (mpi / median["npurt"], median["Gloo"] / median["npurt"])
+        faster_mpi = min((name for name in median if "MPI" in name), key=median.get, default=None)
         cells = [f"{median[name]:,.0f}" if name in median else "" for name in columns]
-        print(f"| {title(case)} |", " | ".join([*cells, *(f"{r:.2f}" if r else "" for r in ratios[title(case)])]), "|")
+        ratios[title(case)] = [median[peer] / median["npurt"] if peer else 0 for peer in (faster_mpi, "Gloo")]
+        for peer, ratio in zip((faster_mpi, "Gloo"), ratios[title(case)], strict=True):
+            each = np.divide(times[case, peer], times[case, "npurt"]) if peer else None
+            cells.append(f"{ratio:.2f} ({each.min():.2g} to {each.max():.2g})" if peer else "")
+        print(f"| {title(case)} |", " | ".join(cells), "|")
     if options.plot:
         draw(options.plot, ratios)
 

@@ -5,8 +5,11 @@ import os
 import statistics
 import sys
 import time
+import timeit
 
 import numpy as np
+
+MEDIAN_CALL = "all_reduce (median call)"
 
 
 class Npurt:
@@ -89,18 +92,20 @@ class Gloo:
 
 
 def measure(library, operation, nbytes, dtype):
-    """Return the median over samples. A send and receive one way is half of a round trip."""
+    """Return the median over samples, each the mean of its calls. A send and receive one way is half a round trip."""
     is_half = dtype != "float32"
     values = np.resize(
         np.random.default_rng(0).standard_normal(4099, "float32") / 1024, nbytes // (2 if is_half else 4)
     )
     x, out = library.array(values, dtype), library.array(values, dtype)
     calls, finish = library.calls(x, out), library.finish
+    if operation == MEDIAN_CALL:
+        return statistics.median(timeit.repeat(lambda: (calls["all_reduce"](), finish()), number=1, repeat=2000))
     names = [operation] if operation != "sendrecv" else ["recv", "send"] if library.rank else ["send", "recv"]
     steps = [calls[name] for name in names]
     repeats = 1 if is_half else max(min((32 << 20) // nbytes, 300), 1)  # so that sums of halves stay finite
     samples = []
-    for _ in range(12):
+    for _ in range(12 if is_half or nbytes > 32 << 20 else 24):
         library.barrier()
         start = time.perf_counter()
         for _ in range(repeats):
