@@ -2,9 +2,13 @@
 
 python tests/soak.py endure --seconds 600
 python tests/soak.py faults --jobs 200
+
+With --torch, the ranks are torch_npu programs. With NPURT_CPU_TRANSPORT=gloo, Gloo moves the bytes.
 """
 
 import argparse
+import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -44,14 +48,29 @@ def stream_chain(comms, streams, rng):
     assert np.array_equal(x.numpy(stream=stream), expected)
 
 
-def usage(comm):
-    comm.device.synchronize()
-    comm.barrier()
+def replay_graph(comm, streams, rng):
+    """Capture work that forks, joins and communicates, replay it a few times, and drop it."""
+    (stream, side), replays = rng.sample(streams, 2), rng.randrange(1, 4)
+    x = comm.device.zeros(rng.choice(SIZES[1:]), "int32")
+    with stream.capture() as graph:
+        side.wait(stream)
+        ones = comm.all_reduce(comm.device.full(x.size, 1, "int32", stream=side), stream=side)
+        stream.wait(side)
+        ops.add(x, ones, out=x, stream=stream)
+    for _ in range(replays):
+        graph.replay()
+    assert set(x.numpy(stream=stream)) == {replays * comm.size}
+
+
+def usage(device):
+    """Return what the process holds. Memory that malloc only keeps for later is given back first."""
+    device.synchronize()
     gc.collect()
-    comm.device.empty_cache()
+    device.empty_cache()
     npurt.host_empty_cache()
-    with open("/proc/self/statm") as statm:
-        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+    getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+    with open("/proc/self/status") as status:
+        resident = round(int(re.search(r"RssAnon:\s*(\d+)", status.read())[1]) / 1024, 1)
     return {"MiB": resident, "descriptors": len(os.listdir("/proc/self/fd")), "threads": threading.active_count()}
 
 
@@ -65,13 +84,30 @@ def endure_rank(comm, seed, seconds):
                 dtype = rng.choice(["float32", "float16", "int32"])
                 rng.choice(CHECKS)(rng.choice([comm, reverse]), dtype, rng.choice(SIZES))
                 stream_chain([comm, reverse], streams, rng)
+                replay_graph(rng.choice([comm, reverse]), streams, rng)
                 steps += 1
-        samples.append(usage(comm))
+        comm.barrier()
+        samples.append(usage(device))
     return steps, samples
 
 
+def launch(options, *arguments):
+    """Return the command that runs this file as the ranks of a job."""
+    launcher = "simulate" if options.torch else "run"
+    arguments += ("--torch",) * options.torch
+    return [sys.executable, "-m", "npurt", launcher, "-n", str(RANKS), __file__, *arguments]
+
+
 def endure(options):
-    for rank, (steps, samples) in enumerate(npurt.spawn(endure_rank, RANKS, args=(options.seed, options.seconds))):
+    if options.torch and "RANK" not in os.environ:
+        os.execv(sys.executable, launch(options, *sys.argv[1:]))
+    if options.torch:
+        import soak_torch
+
+        results = {os.environ["RANK"]: soak_torch.endure(options.seed, options.seconds, usage)}
+    else:
+        results = dict(enumerate(npurt.spawn(endure_rank, RANKS, args=(options.seed, options.seconds))))
+    for rank, (steps, samples) in results.items():
         middle = len(samples) // 2  # dropped streams end a moment later, so compare the least of each half
         early, late = (
             {key: min(sample[key] for sample in half) for key in half[0]}
@@ -80,6 +116,22 @@ def endure(options):
         print(f"rank {rank}: {steps} rounds, all right; first half {early}, second half {late}")
         assert late["MiB"] <= early["MiB"] + 16 and late["descriptors"] <= early["descriptors"]
         assert late["threads"] <= early["threads"]
+
+
+@contextlib.contextmanager
+def summing():
+    """Join a communicator, and give a function that sums one value over the ranks, directly or in a graph."""
+
+    def total(size, value, is_replayed):
+        x, stream = comm.device.full(size, value), comm.device.default_stream
+        with stream.capture() if is_replayed else contextlib.nullcontext() as graph:
+            comm.all_reduce(x)
+        if is_replayed:
+            graph.replay()
+        return x.numpy()
+
+    with npurt.Communicator.from_env() as comm:
+        yield total
 
 
 def fault_rank(options):
@@ -91,17 +143,21 @@ def fault_rank(options):
 
     rank = int(os.environ["RANK"])
     print(f"pid {os.getpid()}")
-    npurt.Communicator.from_env().close()  # from here on the ranks are in step
+    if options.torch:
+        import soak_torch
+
+        soak_torch.join()
+    else:
+        npurt.Communicator.from_env().close()  # from here on the ranks are in step
     if rank == options.victim:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
         signal.signal(signal.SIGALRM, inject)
         signal.setitimer(signal.ITIMER_REAL, options.delay)
     try:
         for _ in range(2):
-            with npurt.Communicator.from_env() as comm:
+            with soak_torch.summing() if options.torch else summing() as total:
                 for step, size in enumerate((3, 300_000) * 3):
-                    x = comm.all_reduce(comm.device.full(size, step + rank))
-                    if set(x.numpy()[:: size // 3]) != {RANKS * step + sum(range(RANKS))}:
+                    if set(total(size, step + rank, step % 3 == 2)[:: size // 3]) != {RANKS * step + sum(range(RANKS))}:
                         print("WRONG")
     except npurt.CommError as error:
         print(f"survivor {rank} {time.monotonic()} {error!r}")
@@ -110,11 +166,11 @@ def fault_rank(options):
         print(f"survivor {rank} {time.monotonic()} finished")
 
 
-def fault_job(kind, victim, delay):
+def fault_job(options, kind, victim, delay):
     """Run one job, and return what became of it and how long after its fault it ended."""
     arguments = ["rank", "--kind", kind, "--victim", str(victim), "--delay", str(delay)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "npurt", "run", "-n", str(RANKS), __file__, *arguments]
+        command = launch(options, *arguments)
         job = subprocess.run(command, env=os.environ | {"TMPDIR": folder}, capture_output=True, text=True, timeout=60)
         ended, transcript = time.monotonic(), f"{arguments}\n{job.stdout}\n{job.stderr}"
         assert not os.listdir(folder), transcript
@@ -124,7 +180,7 @@ def fault_job(kind, victim, delay):
     if injected is None or job.returncode == 0:  # it came too late, or Python dropped it in a finalizer
         assert job.stdout.count("finished") == RANKS, transcript
         return ["jobs that the fault missed"], 0
-    assert ended - float(injected[1]) < 5 and f"npurt run: rank {victim} " in job.stderr, transcript
+    assert ended - float(injected[1]) < 5 and re.search(f"npurt \\w+: rank {victim} ", job.stderr), transcript
     outcomes = [f"jobs hit by {kind}"]
     for rank in set(range(RANKS)) - {victim}:
         words = re.search(rf"survivor {rank} \S+ (.*)", job.stdout)
@@ -143,7 +199,7 @@ def faults(options):
     for _ in range(options.jobs):
         kind, victim = rng.choice(["SIGKILL", "SIGINT", "raise"]), rng.randrange(RANKS)
         try:
-            outcomes, seconds = fault_job(kind, victim, rng.uniform(0.01, 0.25) ** 2)
+            outcomes, seconds = fault_job(options, kind, victim, rng.uniform(0.01, 0.25) ** 2)
         except (AssertionError, subprocess.TimeoutExpired):
             traceback.print_exc()
             outcomes, seconds = ["FAILURES"], 0
@@ -159,6 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("trial", choices=["endure", "faults", "rank"], help="`faults` starts `rank` by itself")
     for name, default in {"seed": 0, "seconds": 600.0, "jobs": 200, "kind": "", "victim": 0, "delay": 0.0}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser.add_argument("--torch", action="store_true")
     warnings.simplefilter("error", npurt.NpurtWarning)
     options = parser.parse_args()
     {"endure": endure, "faults": faults, "rank": fault_rank}[options.trial](options)
