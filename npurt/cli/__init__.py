@@ -7,6 +7,8 @@ the exit status. The first line of the module's docstring, after the colon, is t
 from __future__ import annotations
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -42,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = _COMMANDS[options.command].execute(options)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (npurt.NpurtError, ValueError, OSError) as error:
         print(f"npurt {options.command}: {error}", file=sys.stderr)
         return 1
