@@ -20,7 +20,7 @@ def test_durations_are_read_with_their_units(text, seconds):
 @pytest.mark.parametrize(
     ("variable", "text", "advice"),
     [
-        ("NPURT_DRIVER", "cuda", "cpu"),
+        ("NPURT_DRIVER", "tpu", "cpu"),
         ("NPURT_CPU_MEMORY", "8", "8GiB"),
         ("NPURT_CPU_MEMORY", "8,5G", "8GiB"),
         ("NPURT_CPU_DEVICES", "0", "1 to 1024"),

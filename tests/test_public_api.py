@@ -65,7 +65,7 @@ def test_the_manual_mentions_every_public_name():
     prose = [re.sub(r"^```.*?^```", "", page, flags=re.DOTALL | re.MULTILINE) for page in pages]
     code_spans = "\n".join(span for page in prose for span in re.findall(r"`([^`]+)`", page))
     lines = [line for line in surface() if " -" not in line and not line.startswith(("npurt.driver.", "npurt.config."))]
-    names = [line.partition("(")[0].partition(":")[0].removesuffix(" defaults").rpartition(".")[2] for line in lines]
+    names = [re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in lines]
     assert [name for name in names if not re.search(rf"\b{re.escape(name)}\b", code_spans)] == []
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -81,8 +82,9 @@ def load_profile(chip: str) -> Profile:
 
 
 def _shipped(chip: str) -> Path | None:
-    name = chip.strip().lower().removeprefix("ascend").strip()
-    return _CHIPS / f"{name}.json" if name in chip_names() else None
+    """Return the file of a shipped profile. Its vendor's name may come first, as in "Ascend 910B2"."""
+    names = [name for name in chip_names() if re.fullmatch(rf"([a-z]{{4,}}\s*)?{name}", chip.strip().lower())]
+    return _CHIPS / f"{names[0]}.json" if names else None
 
 
 def _read(path: Path) -> dict[str, Any]:
