@@ -61,7 +61,7 @@ from npurt.runtime import (
     reset_peak_host_memory_stats,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AbortedError",

@@ -17,7 +17,7 @@ def blocks(page, language):
 
 
 BUG = blocks(PAGES[0], "python")[0]
-"""The program that the README opens with, which is meant to fail."""
+"""The program that the README shows, which is meant to fail."""
 
 
 def python_for(code):
@@ -66,13 +66,14 @@ def test_the_readmes_report_is_real_and_its_repair_works(tmp_path):
     assert float(run_cleanly(*python_for(code), "train.py", cwd=tmp_path)) > 0
 
 
-def test_the_readmes_all_reduce_races_without_its_wait(tmp_path):
-    (tmp_path / "example.py").write_text(blocks(PAGES[0], "python")[1][0].replace("    network.wait(compute)\n", ""))
+def test_the_tutorials_all_reduce_races_without_its_wait(tmp_path):
+    code = blocks(ROOT / "docs/tutorial.md", "python")[1][0]
+    (tmp_path / "example.py").write_text(code.replace("    network.wait(compute)\n", ""))
     report = run(PYTHON, "example.py", status=1, cwd=tmp_path).stderr.replace(f"{tmp_path}/", "")
     assert "RaceError" in report and "all_reduce at example.py:13" in report
 
 
-def test_the_tutorials_driver_installs_and_conforms(tmp_path):
+def test_the_manuals_driver_installs_and_conforms(tmp_path):
     page, site = ROOT / "docs/writing-a-driver.md", tmp_path / "site"
     (project := tmp_path / "project").mkdir()
     (project / "toy.py").write_text(blocks(page, "python")[0][0])
