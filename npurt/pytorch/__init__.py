@@ -6,15 +6,15 @@ Only the `torch_npu` package in `site/` imports this, and only `npurt simulate` 
 from npurt.pytorch._graph import Graph, graph_pool_handle, prepare_for_capture
 from npurt.pytorch._guard import NPU, event_of
 from npurt.pytorch._install import install
-from npurt.pytorch._launch import Launch, plain
-from npurt.pytorch._patches import device_index
-from npurt.pytorch._random import Generator, captured_draws, default_generators
-from npurt.pytorch._registration import new_library, overload
+from npurt.pytorch._launch import Launch
+from npurt.pytorch._library import new_library
+from npurt.pytorch._random import default_generators
 from npurt.pytorch._storage import borrow_storage, empty_tensor, memory_of, new_storage
 from npurt.pytorch._streams import (
     check_stream_id,
     create_external_stream,
     current,
+    device_index,
     find_stream,
     get_stream,
     next_stream_id,
@@ -22,11 +22,9 @@ from npurt.pytorch._streams import (
 
 __all__ = [
     "NPU",
-    "Generator",
     "Graph",
     "Launch",
     "borrow_storage",
-    "captured_draws",
     "check_stream_id",
     "create_external_stream",
     "current",
@@ -42,7 +40,5 @@ __all__ = [
     "new_library",
     "new_storage",
     "next_stream_id",
-    "overload",
-    "plain",
     "prepare_for_capture",
 ]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from npurt.pytorch._registration import new_library, overload
+from npurt.pytorch._library import new_library, overload
 
 _LOWER_PRECISION = """
     _convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell

@@ -14,7 +14,8 @@ from npurt.pytorch._dry import OVERFLOW_FLAG, DryCall, contents_of, if_computed
 from npurt.pytorch._factories import resize_to
 from npurt.pytorch._indexing import has_few_indices, indices_in, note_indices
 from npurt.pytorch._kernel import compute, own_views
-from npurt.pytorch._launch import Launch, plain
+from npurt.pytorch._launch import Launch
+from npurt.pytorch._modes import plain
 from npurt.pytorch._plan import Plan, make_plan, map_items, tensors_in
 from npurt.pytorch._random import reserve_numbers
 from npurt.pytorch._schema import Schema

@@ -2,72 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeVar
-
-import torch
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from npurt.engine import COPY, VECTOR, Command, ControlCall, HostCall, IndexedSpan, Operation, Span, call_site, enqueue
+from npurt.pytorch._modes import run_kernel
 from npurt.pytorch._reuse import check_first_write, note_foreign_use
 from npurt.pytorch._storage import Memory
 from npurt.pytorch._streams import TorchStream, current
 from npurt.pytorch._tensors import Layout, TensorSpan, alias_of, layout_of
 from npurt.runtime import poison_now
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_Key = torch._C.DispatchKey
-
-
-def _key_set(names: Iterable[str]) -> Any:
-    return functools.reduce(lambda a, b: a | b, (torch._C.DispatchKeySet(getattr(_Key, name)) for name in names))
-
-
-_EXCLUDED_NAMES = (
-    "Python",
-    "PythonTLSSnapshot",
-    "AutocastCPU",
-    "AutocastPrivateUse1",
-    "ADInplaceOrView",
-    "AutogradFunctionality",
-    "AutogradOther",
-)
-_INCLUDED, _EXCLUDED = _key_set(["BackendSelect"]), _key_set(_EXCLUDED_NAMES)
-
-
-def plain(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Make a function run without its caller's modes, autocast and autograd, which would otherwise see its calls."""
-    disable_modes, force_keys = torch._C.DisableTorchFunction, torch._C._ForceDispatchKeyGuard
-
-    @functools.wraps(function)
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with disable_modes(), force_keys(_INCLUDED, _EXCLUDED):
-            return function(*args, **kwargs)
-
-    return run
-
-
-class _KernelThread(threading.local):
-    """Makes a stream's thread as `plain` does, once and for good."""
-
-    is_plain = False
-
-    def make_plain(self) -> None:
-        for name in _EXCLUDED_NAMES:
-            torch._C._dispatch_tls_set_dispatch_key_excluded(getattr(_Key, name), True)
-        self.is_plain = True
-
-
-_kernel_thread = _KernelThread()
-
-
-def _run_kernel(running: threading.Lock, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-    with running:
-        if not _kernel_thread.is_plain:
-            _kernel_thread.make_plain()
-        function(*args)
 
 
 class _Copy(Operation):
@@ -142,11 +86,11 @@ class Launch:
 
     def queue(self, name: str, function: Callable[..., object], *args: Any, is_copy: bool = False) -> Operation:
         """Queue `function(*args)`. It blocks only if the stream is full."""
-        return self.queue_commands(name, [HostCall(_run_kernel, (self.stream.running, function, args))], is_copy)
+        return self.queue_commands(name, [HostCall(run_kernel, (self.stream.running, function, args))], is_copy)
 
     def control_call(self, function: Callable[..., object], *args: Any) -> ControlCall:
         """Return the command for `function(*args)` that a dry run does not skip."""
-        return ControlCall(_run_kernel, (self.stream.running, function, args))
+        return ControlCall(run_kernel, (self.stream.running, function, args))
 
     def queue_commands(self, name: str, commands: list[Command], is_copy: bool = False) -> Operation:
         stream = self.stream

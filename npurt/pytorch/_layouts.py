@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from npurt.pytorch._registration import new_library
+from npurt.pytorch._library import new_library
 
 _SPARSE = "sparse tensors; use dense ones, or keep these on the CPU"
 _QUANTIZED = "quantized tensors; use plain integers with scales, or keep these on the CPU"

@@ -14,25 +14,11 @@ from npurt.engine import annotation
 from npurt.pytorch._accelerator import patch_accelerator
 from npurt.pytorch._factories import is_resizable, resize_storage
 from npurt.pytorch._guard import displaced_errors
-from npurt.pytorch._launch import plain
 from npurt.pytorch._layouts import refuse_other_layouts
+from npurt.pytorch._modes import plain
 from npurt.pytorch._random import Generator
 from npurt.pytorch._storage import new_storage, npu_device
-from npurt.pytorch._streams import current, get_stream
-
-
-def device_index(device: Any = None) -> int:
-    """Return the index that torch's `device` argument means: a device, its name or index, or `None` for the current."""
-    if isinstance(device, str):
-        device = torch.device(device)
-    if isinstance(device, torch.device):
-        if device.type != "npu":
-            raise ValueError(f"Expected a npu device, but got: {device}")
-        device = device.index
-    index = current.device if device is None else getattr(device, "idx", device)
-    if not isinstance(index, int):
-        raise TypeError(f"Expected a torch.device, a string or an integer, but got: {device!r}")
-    return index
+from npurt.pytorch._streams import current, device_index, get_stream
 
 
 def _new_npu_storage(index: int, size: Any = 0, sequence: Any = None) -> Any:

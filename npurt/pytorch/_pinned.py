@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from npurt.pytorch._launch import plain
+from npurt.pytorch._library import new_library, overload
+from npurt.pytorch._modes import plain
 from npurt.pytorch._pinned_tensor import new_pinned_storage, watch
 from npurt.pytorch._plan import META
-from npurt.pytorch._registration import new_library, overload
 from npurt.pytorch._storage import HOST, extent, pinned_memory_of
 
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from npurt.engine import Footprint, Touched
 from npurt.pytorch._indexing import FINDERS, note_indices
-from npurt.pytorch._launch import plain
+from npurt.pytorch._modes import plain
 from npurt.pytorch._pinned_release import delay_release
 from npurt.pytorch._plan import META
 from npurt.pytorch._storage import HOST, Memory, borrow_storage, pinned_memory_of, storage_at

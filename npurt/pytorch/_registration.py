@@ -10,7 +10,8 @@ import torch
 
 from npurt.pytorch import _composites, _copy, _factories
 from npurt.pytorch._dispatch import dispatch
-from npurt.pytorch._launch import plain
+from npurt.pytorch._library import new_library, overload
+from npurt.pytorch._modes import plain
 from npurt.pytorch._reuse import record_stream
 from npurt.pytorch._storage import memory_of
 from npurt.pytorch._streams import get_stream
@@ -39,22 +40,6 @@ _WHOLE = (
     "conj_physical_",
 )
 """torch's composite kernels for these would look for a vendor's, refuse the device, or run many small operators."""
-
-libraries: list[Any] = []
-"""A registration lasts as long as its library object."""
-
-
-def new_library(namespace: str, kind: str = "IMPL") -> Any:
-    """Return a `torch.library.Library` whose registrations last for the rest of the process."""
-    libraries.append(torch.library.Library(namespace, kind))
-    return libraries[-1]
-
-
-@functools.cache
-def overload(name: str) -> Any:
-    """Return an ATen operator by a name such as "add.Tensor"."""
-    packet, _, suffix = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), suffix or "default")
 
 
 def _record_stream(tensor: Any, stream: Any) -> None:

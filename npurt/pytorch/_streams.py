@@ -6,6 +6,9 @@ import itertools
 import os
 import threading
 from collections import defaultdict, deque
+from typing import Any
+
+import torch
 
 from npurt._threads import critical
 from npurt.driver import DriverEvent, Label, format_site
@@ -104,6 +107,20 @@ def _replace_table(runtime: Runtime) -> _StreamTable:
         if _table.runtime is not runtime:
             _table = _StreamTable(runtime)
         return _table
+
+
+def device_index(device: Any = None) -> int:
+    """Return the index that torch's `device` argument means: a device, its name or index, or `None` for the current."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != "npu":
+            raise ValueError(f"Expected a npu device, but got: {device}")
+        device = device.index
+    index = current.device if device is None else getattr(device, "idx", device)
+    if not isinstance(index, int):
+        raise TypeError(f"Expected a torch.device, a string or an integer, but got: {device!r}")
+    return index
 
 
 def get_stream(device: int, stream_id: int | None = None) -> TorchStream:

@@ -1,6 +1,5 @@
 """torch.distributed's "hccl" backend, over npurt's communicators. Internal: `torch_npu.distributed` installs it."""
 
-from npurt.pytorch.distributed._group import ProcessGroupHCCL
 from npurt.pytorch.distributed._install import install
 
-__all__ = ["ProcessGroupHCCL", "install"]
+__all__ = ["install"]

@@ -18,7 +18,7 @@ from npurt.config import is_only_rank
 from npurt.driver import Group, Label, Membership
 from npurt.engine import call_site, current_runtime
 from npurt.errors import ClosedError, CommError
-from npurt.pytorch._launch import plain
+from npurt.pytorch._modes import plain
 from npurt.pytorch._streams import current
 from npurt.pytorch.distributed import _collectives
 from npurt.pytorch.distributed._channel import Channel

@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from npurt.config import is_only_rank
 from npurt.engine import show_folders, wording
-from npurt.pytorch._registration import new_library
+from npurt.pytorch._library import new_library
 from npurt.pytorch.distributed._group import ProcessGroupHCCL
 from npurt.pytorch.distributed._job_status import JobStatus
 from npurt.pytorch.distributed._only_rank import install_only_rank
