@@ -15,7 +15,7 @@ def join():
     torch.set_num_threads(1)
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
-    dist.barrier()
+    dist.barrier(device_ids=[torch.npu.current_device()])
 
 
 @contextlib.contextmanager

@@ -12,11 +12,11 @@ from npurt.pytorch._random import default_generators
 from npurt.pytorch._storage import borrow_storage, empty_tensor, memory_of, new_storage
 from npurt.pytorch._streams import (
     check_stream_id,
-    create_external_stream,
     current,
     device_index,
     find_stream,
     get_stream,
+    new_private_stream,
     next_stream_id,
 )
 
@@ -26,7 +26,6 @@ __all__ = [
     "Launch",
     "borrow_storage",
     "check_stream_id",
-    "create_external_stream",
     "current",
     "default_generators",
     "device_index",
@@ -38,6 +37,7 @@ __all__ = [
     "install",
     "memory_of",
     "new_library",
+    "new_private_stream",
     "new_storage",
     "next_stream_id",
     "prepare_for_capture",

@@ -19,7 +19,7 @@ from npurt.pytorch._modes import plain
 from npurt.pytorch._plan import Plan, make_plan, map_items, tensors_in
 from npurt.pytorch._random import reserve_numbers
 from npurt.pytorch._schema import Schema
-from npurt.pytorch._storage import HOST, Memory, memory_of, new_tensor
+from npurt.pytorch._storage import HOST, Memory, memory_of, new_tensor, npu_device, pinned_memory_of
 from npurt.pytorch._streams import TorchStream, current, get_stream
 from npurt.pytorch._tensors import Layout, TensorSpan, alias_of, layout_of, shared_alias
 from npurt.pytorch._workload import workload_of
@@ -133,6 +133,8 @@ def _argument(schema: Schema, launch: Launch, name: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return HOST if type(value) is torch.device else value
     if value.is_cpu:
+        if value.dim() and pinned_memory_of(value) is not None:  # hardware uploads indices, in stream order
+            return value.to(npu_device(launch.stream.state.device.index)).to(HOST)
         return value.clone()
     if name not in schema.written or (launch.stream.is_dry and (schema.name, name) == OVERFLOW_FLAG):
         return launch.read(value, memory_of(value))

@@ -11,7 +11,15 @@ import torch
 from npurt.engine import Span, holds_no_data
 from npurt.pytorch._launch import Launch
 from npurt.pytorch._plan import META
-from npurt.pytorch._storage import Memory, extent, memory_of, new_storage, new_tensor, set_storage, storage_at
+from npurt.pytorch._storage import (
+    Memory,
+    extent,
+    memory_of,
+    new_storage,
+    new_tensor,
+    set_storage,
+    swap_memory,
+)
 from npurt.pytorch._streams import current, get_stream
 from npurt.pytorch._tensors import shared_alias
 from npurt.runtime import poison_now
@@ -101,6 +109,4 @@ def resize_storage(storage: Any, nbytes: int) -> None:
         launch.declare(new, Span(new.owner, new.address, kept), True)
         target, source = (shared_alias(each.address, kept, (kept,), (1,), torch.uint8, 0) for each in (new, old))
         launch.queue("resize_", target.copy_, source, is_copy=True)
-    storage._swap_data_ptr_(storage_at(0, storage.device, 0))  # torch swaps only equal sizes, or with an empty storage
-    storage._swap_data_ptr_(replacement)
-    storage._npurt = new
+    swap_memory(storage, replacement)

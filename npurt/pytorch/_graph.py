@@ -138,9 +138,7 @@ class Graph:
         if self._draws and stream.state.captured is None:
             Launch(stream).queue("advance the random state", self._draws.reserve())
         graph.replay(stream=stream.stream)
-        stream.until_fence -= 1
-        if stream.until_fence <= 0:
-            stream.limit_backlog()
+        stream.note_queued()
 
     def reset(self) -> None:
         """Release the graph and its memory, so that it can capture again."""

@@ -114,7 +114,5 @@ class Launch:
         for memory, _, is_write in self._notable:
             if memory.home is not self._state:
                 note_foreign_use(memory, self._state, operation.label, is_write)
-        stream.until_fence -= 1
-        if stream.until_fence <= 0:
-            stream.limit_backlog()
+        stream.note_queued()
         return operation

@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ from npurt.engine import Footprint, Touched
 from npurt.pytorch._indexing import FINDERS, note_indices
 from npurt.pytorch._modes import plain
 from npurt.pytorch._pinned_release import delay_release
-from npurt.pytorch._plan import META
-from npurt.pytorch._storage import HOST, Memory, borrow_storage, pinned_memory_of, storage_at
+from npurt.pytorch._plan import META, tensors_in
+from npurt.pytorch._schema import written_arguments
+from npurt.pytorch._storage import Memory, borrow_storage, pinned_memory_of, swap_memory
 from npurt.pytorch._tensors import TensorSpan, layout_of
 from npurt.runtime import ArraySpan, HostView, empty_pinned
 
@@ -45,22 +46,12 @@ class _Accesses(NamedTuple):
 @functools.cache
 def _accesses_of(op: Any) -> _Accesses:
     name, arguments = op._schema.name.partition("::")[2], op._schema.arguments
-    is_write = {
-        each.name: each.alias_info is not None
-        for each in arguments
-        if each.alias_info is None or each.alias_info.is_write  # the others are the bases of views
-    }
+    written = written_arguments(op)
+    touched = [each.name for each in arguments if each.alias_info is None or each.name in written]  # not views' bases
+    is_write = {argument: argument in written for argument in touched}
     if name in _METADATA_ONLY or name.startswith("new_") or name.endswith("_like") or torch.Tag.inplace_view in op.tags:
         is_write = {each.name: True for each in arguments if each.is_out}
     return _Accesses(name, [each.name for each in arguments], is_write, op.has_kernel_for_dispatch_key(_COMPOSITE))
-
-
-def _tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
 
 
 def _watched_memory(tensor: Any) -> Memory | None:
@@ -95,10 +86,10 @@ def _note_access(name: str, tensor: Any, is_write: bool, indexed_by: dict[str, A
 
 @plain
 def _note_accesses(accesses: _Accesses, named: dict[str, Any]) -> None:
-    devices = [each.device for each in _tensors_in(list(named.values()))] + [named.get("device")]
+    devices = [each.device for each in tensors_in(named)] + [named.get("device")]
     is_on_device = any(getattr(device, "type", "cpu") != "cpu" for device in devices)
     for argument, is_write in accesses.is_write.items():
-        for tensor in _tensors_in(named.get(argument)):
+        for tensor in tensors_in({argument: named.get(argument)}):
             # A device's operator reads host memory in stream order, except for a scalar, which it takes at the call.
             if not is_on_device or (not tensor.dim() and accesses.name not in _COPIES):
                 is_indexed = argument == "self" and accesses.name in FINDERS
@@ -171,9 +162,7 @@ def _make_room(tensor: Any, nbytes: int) -> None:
         old.note_host_access("resize_ on the host", is_write=False)
         replacement = new_pinned_storage(nbytes)
         ctypes.memmove(replacement.data_ptr(), old.address, old.nbytes)
-        storage._swap_data_ptr_(storage_at(0, HOST, 0))  # torch swaps only equal sizes, or with an empty storage
-        storage._swap_data_ptr_(replacement)
-        storage._npurt = replacement._npurt
+        swap_memory(storage, replacement)
 
 
 class PinnedTensor(torch.Tensor):
@@ -185,7 +174,7 @@ class PinnedTensor(torch.Tensor):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             result = _mode.run(function, *args, **kwargs or {})
-        for tensor in _tensors_in(result):
+        for tensor in tensors_in(dict(enumerate(result if isinstance(result, tuple) else [result]))):
             watch(tensor)
         return result
 

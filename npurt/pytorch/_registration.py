@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -59,16 +60,18 @@ def _skips_composite(name: str) -> bool:
     Most of those allocate and then call the `out=` form, which costs a second trip into Python.
     """
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{name}")
-    is_foreach_in_place = name.startswith("_foreach_") and name.partition(".")[0].endswith("_") and "copy" not in name
-    return (
-        name in _WHOLE
-        or is_foreach_in_place
-        or (has_kernel("CPU") and has_kernel("CompositeExplicitAutogradNonFunctional"))
-    )
+    return name in _WHOLE or (has_kernel("CPU") and has_kernel("CompositeExplicitAutogradNonFunctional"))
 
 
 def _dispatch_by_name(name: str, *args: Any, **kwargs: Any) -> Any:
     return dispatch(overload(name), *args, **kwargs)
+
+
+def _foreach_in_place(name: str, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Update a list in one operation or, if it is not all on one NPU, by torch's loop over its tensors."""
+    if len({tensor.get_device() for tensor in tensors}) > 1 or (tensors and tensors[0].is_cpu):
+        return overload(name)._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensors, *args, **kwargs)
+    return dispatch(overload(name), tensors, *args, **kwargs)
 
 
 def register_kernels() -> None:
@@ -93,7 +96,9 @@ def register_kernels() -> None:
         library.impl(name, functools.partial(overload(name)._op_dk, torch._C.DispatchKey.CPU), "PrivateUse1")
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
-        if namespace == "aten" and _skips_composite(name):
+        if namespace == "aten" and re.fullmatch(r"_foreach_(?!copy)\w+_(\..*)?", name):
+            library.impl(name, functools.partial(_foreach_in_place, name), "PrivateUse1")
+        elif namespace == "aten" and _skips_composite(name):
             library.impl(name, functools.partial(_dispatch_by_name, name), "PrivateUse1")
     differentiable: dict[str, Callable[..., object]] = {
         "scaled_dot_product_attention": _composites.scaled_dot_product_attention,

@@ -18,7 +18,14 @@ _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "addmv", "dot"}
 _SCALE_SELF = {"addmm", "addbmm", "baddbmm", "addmv", "addr"}
 _META_KERNEL_DIFFERS = {"_embedding_bag", "_embedding_bag_forward_only"}
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
-_OVERWRITE = ("fill", "zero", "copy", "masked_fill", "_foreach_zero", "_foreach_copy")
+_RANDOM_FILLS = ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_")
+_OVERWRITE = {"fill_", "zero_", "copy_", "_foreach_zero_", "_foreach_copy_", *_RANDOM_FILLS}
+
+
+def written_arguments(op: Any) -> set[str]:
+    """Return the names of the arguments that an operator writes, including those that its schema leaves unmarked."""
+    marked = {each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write}
+    return marked.union(_HIDDEN_WRITES.get(op._schema.name.removeprefix("aten::"), ()))
 
 
 class Schema:
@@ -30,8 +37,7 @@ class Schema:
         self.op, self.call = op, op._op
         self.name: str = schema.name.removeprefix("aten::")
         self.names: list[str] = [argument.name for argument in schema.arguments]
-        self.written = {each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write}
-        self.written.update(_HIDDEN_WRITES.get(self.name, ()))
+        self.written = written_arguments(op)
         self.outs = {each.name for each in schema.arguments if each.is_out}
         self.returned: list[str | None] = [_argument_behind(result, schema) for result in schema.returns]
         """For each result, the argument that it is, or `None` for a new one."""
@@ -49,9 +55,9 @@ class Schema:
         is_elementwise = torch.Tag.pointwise in tags or self.name.startswith(("_foreach", "_fused", "fill"))
         self.ignores_floats = is_elementwise
         """Whether the results' layouts are the same whatever the values of its floats."""
-        self.accumulates = is_elementwise and not self.is_random and not self.name.startswith(_OVERWRITE)
+        self.accumulates = is_elementwise and not self.is_random and self.name not in {*_OVERWRITE, "masked_fill_"}
         """Whether it is sure to read all of an argument that it updates in place."""
-        self.overwrites = self.is_random or (self.name.startswith(_OVERWRITE) and self.name != "masked_fill_")
+        self.overwrites = self.name in _OVERWRITE
         """Whether it is sure to use none of the old values of an argument that it updates in place."""
         self.resizable = self.outs if is_elementwise else self.written
         """The arguments whose layout its kernel might change."""

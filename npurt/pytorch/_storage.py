@@ -161,3 +161,10 @@ def _describe_empty_tensor(device: int, dtype: Any) -> int:
     struct.shape = ctypes.addressof(struct) + _ManagedTensor.length.offset
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(struct))
     return ctypes.addressof(struct)
+
+
+def swap_memory(storage: Any, replacement: Any) -> None:
+    """Give a storage, and so all its views, the memory of a new one."""
+    storage._swap_data_ptr_(storage_at(0, storage.device, 0))  # torch swaps only equal sizes, or with an empty storage
+    storage._swap_data_ptr_(replacement)
+    storage._npurt = replacement._npurt

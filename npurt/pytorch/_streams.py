@@ -54,12 +54,15 @@ class TorchStream:
         self.running = threading.Lock()
         """Held while one of torch's kernels runs for it."""
         self.hazards = hazards_of(self.state)
-        self.until_fence = _OPERATIONS_PER_FENCE
+        self._until_fence = _OPERATIONS_PER_FENCE
         self._fences: deque[DriverEvent] = deque()
 
-    def limit_backlog(self) -> None:
-        """Mark this place in the stream, and wait for an earlier one. The wait orders nothing."""
-        self.until_fence = _OPERATIONS_PER_FENCE
+    def note_queued(self) -> None:
+        """Count an operation. Now and then mark its place, and wait for an earlier mark. The wait orders nothing."""
+        self._until_fence -= 1
+        if self._until_fence > 0:
+            return
+        self._until_fence = _OPERATIONS_PER_FENCE
         if self.state.captured is None:
             self._fences.append(self.state.record().event)
             if len(self._fences) >= _MAX_FENCES:
@@ -136,14 +139,8 @@ def next_stream_id(device: int, *, is_high_priority: bool = False) -> int:
     return number
 
 
-def create_external_stream(device: int) -> TorchStream:
-    """Make a stream that is not of the pool, as a program does through the vendor's runtime."""
-    table = _current_table()
-    return table.create(device, next(table.external_numbers))
-
-
-def new_private_stream(device: int, name: str) -> tuple[int, TorchStream]:
-    """Make a stream outside a device's pool, such as a process group's, and return its number with it."""
+def new_private_stream(device: int, name: str | None = None) -> tuple[int, TorchStream]:
+    """Make a stream outside a device's pool, as a process group or a vendor's call does. Return its number with it."""
     table = _current_table()
     number = next(table.external_numbers)
     return number, table.create(device, number, name)

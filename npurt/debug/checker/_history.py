@@ -20,7 +20,18 @@ class History:
     access to a part moves them into `parts`, and the next write of the whole discards that again.
     """
 
-    __slots__ = ("__weakref__", "end", "is_external", "is_written", "parts", "reads", "site", "start", "write")
+    __slots__ = (
+        "__weakref__",
+        "end",
+        "is_external",
+        "is_indexed",
+        "is_written",
+        "parts",
+        "reads",
+        "site",
+        "start",
+        "write",
+    )
 
     def __init__(self, start: int, end: int, site: Site, write: Access | None, is_external: bool) -> None:
         self.start = start
@@ -31,6 +42,8 @@ class History:
         self.is_written = False
         self.is_external = is_external
         """Whether code that npurt does not see may have written it."""
+        self.is_indexed = False
+        """Whether it has had an indexed access, which `IndexedAccesses` remembers."""
         self.parts: Parts | None = None
 
     def is_plainly_safe(self, is_write: bool, stream: StreamState, clock: Clock) -> bool:

@@ -75,7 +75,7 @@ class IndexedAccesses:
         for is_write, spans in ((False, operation.reads), (True, operation.writes)):
             for span in spans:
                 history = span.allocation.history
-                if isinstance(history, History) and history.is_external and history in self._tracks and span.nbytes:
+                if isinstance(history, History) and history.is_indexed and span.nbytes:
                     earlier = self._unordered(history, operation, is_write)
                     self._suspect(span, _Side(access, is_write, span.footprint), earlier)
         for indexed in operation.indexed:
@@ -87,7 +87,8 @@ class IndexedAccesses:
                     _Side(each.access, each.is_write, each.footprint) for each in itertools.islice(plain, _WINDOW)
                 ]
                 self._suspect(indexed, side, earlier + self._unordered(history, operation, side.is_write))
-                history.is_external = True  # nobody knows any more which parts are written
+                history.is_indexed = True
+                history.is_external |= side.is_write  # nobody knows any more which parts are written
                 tracks = self._tracks.setdefault(history, {})
                 tracks.setdefault((access.stream, side.is_write), deque(maxlen=_WINDOW)).append(side)
 

@@ -35,6 +35,7 @@ def changed_part(replay: Replay) -> Replay:
         or history.reads.get(stream) is not access
         or history.parts
         or history.is_external
+        or history.is_indexed
     ]
     part.writes = [
         span
@@ -44,5 +45,6 @@ def changed_part(replay: Replay) -> Replay:
         or history.reads
         or history.parts
         or history.is_external
+        or history.is_indexed
     ]
     return part

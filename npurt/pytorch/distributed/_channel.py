@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from npurt.comm import Communicator
 from npurt.engine import Operation, call_site
@@ -16,6 +17,14 @@ from npurt.pytorch._storage import Memory, memory_of, new_tensor
 from npurt.pytorch._streams import TorchStream, current, get_stream, new_private_stream
 from npurt.pytorch._tensors import TensorSpan, layout_of
 from npurt.runtime import Array, ArraySpan, as_dtype, wrap
+
+_TAKE_ANY_ORDER = ("all_reduce_coalesced", "batch_isend_irecv")
+"""The calls in which torch_npu accepts a transposed tensor."""
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+def _is_contiguous(tensor: Any) -> bool:
+    return any(tensor.is_contiguous(memory_format=each) for each in _FORMATS)
 
 
 @functools.cache
@@ -69,9 +78,10 @@ class Channel:
                 self.future_stream[1].stream.close()
 
     def source(self, tensor: Any) -> Array:
-        """Return a dense tensor as a flat array for the communicator to read."""
+        """Return a tensor's storage as a flat array for the communicator to read, if torch_npu would take it."""
         memory, layout = self._record(tensor), layout_of(tensor)
-        if not layout.is_dense or layout.nbytes != tensor.numel() * layout.itemsize:
+        is_dense = layout.is_dense and layout.nbytes == tensor.numel() * layout.itemsize
+        if not (is_dense and (self.call in _TAKE_ANY_ORDER or _is_contiguous(tensor))):
             raise RuntimeError(
                 f"Tensors must be contiguous: {self.call} got one of shape {list(layout.size)} and strides "
                 f"{list(layout.stride)}; pass its contiguous()"

@@ -159,9 +159,10 @@ class ProcessGroupHCCL(dist.ProcessGroup):
             self._gloo.shutdown()
 
     def abort(self) -> None:
-        self._is_destroyed = True
-        while self._channels:
-            self._channels.popitem()[1].comm.abort()
+        """Fail this rank's calls, and leave."""
+        for channel in list(self._channels.values()):
+            channel.comm.abort()
+        self.shutdown()
 
     # Channels
 
@@ -227,7 +228,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     @_by_device
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
-        return self.allreduce(tensors, opts)
+        calls = [(each, Reduction.of(opts)) for each in tensors]
+        return self._run_each("all_reduce_coalesced", list(tensors), _collectives.all_reduce, calls)
 
     @_by_device
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int = 0) -> Work:

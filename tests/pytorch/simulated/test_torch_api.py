@@ -62,9 +62,9 @@ def test_statistics_follow_a_tensor():
 def test_the_random_state_of_every_device_is_restored():
     torch.npu.seed_all()
     states = torch.npu.get_rng_state_all()
-    first = torch.rand(4, device="npu:1").tolist()
+    first = [torch.rand(4, device=device).tolist() for device in ("npu:0", "npu:1")]
     torch.npu.set_rng_state_all(states)
-    assert torch.rand(4, device="npu:1").tolist() == first
+    assert [torch.rand(4, device=device).tolist() for device in ("npu:0", "npu:1")] == first
 
 
 def test_default_generators_are_those_that_operators_use():
@@ -270,3 +270,9 @@ def test_an_encoder_infers_on_a_padded_batch_without_nested_tensors():
 
 def test_a_storages_size_is_counted_in_elements():
     assert torch_npu.get_storage_size(torch.empty(2, 3, device="npu")[0]) == 6
+
+
+def test_an_in_place_foreach_takes_tensors_of_several_devices():
+    tensors = [torch.ones(2, device="npu:0"), torch.ones(()), torch.ones(1, device="npu:1")]
+    torch._foreach_add_(tensors, 1)
+    assert [tensor.tolist() for tensor in tensors] == [[2, 2], 2, [2]]

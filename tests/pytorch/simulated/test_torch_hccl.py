@@ -69,6 +69,7 @@ def test_collectives_move_tensors_and_lists_of_any_sizes():
         x, out = npu([rank, rank + 10]), empty(4)
         dist.all_gather_single(out, x)
         assert out.tolist() == [0, 10, 1, 11]
+        out[2 - 2 * rank : 4 - 2 * rank] = -1
         dist.all_gather_single(out, out[2 * rank : 2 * rank + 2])
         columns = empty(2, 2)
         dist.all_gather(list(columns.unbind(1)), out[rank::2])
@@ -252,11 +253,36 @@ def test_a_dead_peer_is_reported(victim, has_joined):
     assert_names(error, f"rank {victim}")
 
 
-def test_a_peer_that_leaves_without_a_first_call_is_reported():
+@pytest.mark.parametrize("leave", [dist.destroy_process_group, dist.distributed_c10d._abort_process_group])
+def test_a_peer_that_leaves_without_a_first_call_is_reported(leave):
     def program(rank):
-        dist.destroy_process_group() if rank else dist.barrier()
+        leave() if rank else dist.barrier()
 
-    assert_names(run_ranks(program)[0], line_of(program, 1), "job rank 1 called destroy_process_group")
+    error = run_ranks(program)[0]
+    assert isinstance(error, npurt.PeerError)
+    assert_names(error, line_of(program, 1), "job rank 1 called destroy_process_group")
+
+
+def test_a_transposed_tensor_is_refused_where_torch_npu_refuses_it():
+    def program(rank):
+        x, transposed = npu([[1, 2], [3, 4]]), npu([[1, 2], [3, 4]]).T
+        dist.barrier()
+        for call in (
+            lambda: dist.all_reduce(transposed),
+            lambda: dist.broadcast(transposed, 0),
+            lambda: dist.all_gather_single(empty(2, 4).T, x),
+            lambda: dist.reduce_scatter_single(empty(1, 2), transposed),
+            lambda: dist.all_to_all_single(transposed, x),
+            lambda: dist.recv(transposed, 1 - rank),
+        ):
+            with pytest.raises(RuntimeError, match="Tensors must be contiguous"):
+                call()
+        image = torch.ones(1, 2, 2, 2, device="npu").to(memory_format=torch.channels_last)
+        dist.all_reduce(image), dist.group.WORLD.allreduce_coalesced([transposed]).wait()
+        assert (transposed.tolist(), image.sum().item()) == ([[2, 6], [4, 8]], 16)
+        dist.destroy_process_group()
+
+    run_cleanly(program)
 
 
 def test_a_rank_that_waits_in_gloo_is_slow_and_left_to_the_timeout():

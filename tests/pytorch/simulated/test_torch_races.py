@@ -180,3 +180,19 @@ def test_torchscript_still_compiles_record_function():
             return x + 1
 
     assert increment(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_pinned_index_is_read_in_stream_order(main, side):
+    x, index = torch.arange(3, device="npu"), torch.zeros(1, dtype=torch.int64).pin_memory()
+    index.copy_(x[2:], non_blocking=True)
+    side.wait_stream(main)
+    assert x[index].tolist() == [2]
+    on(side, index.copy_, x[1:2], True)
+    assert_verdict(error_of(x.__getitem__, index), False, "copy_")
+
+
+def test_an_indexed_read_does_not_hide_unwritten_memory():
+    x = torch.empty(4, device="npu")
+    x[torch.tensor([0], device="npu")]
+    with pytest.warns(npurt.UninitializedWarning):
+        x + 1

@@ -58,12 +58,13 @@ class _Link:
 
     def flush(self) -> None:
         """Send as much of the outbox as fits. If the connection has failed, the next read tells how."""
-        with contextlib.suppress(BlockingIOError):
+        try:
             while self.outbox:
-                try:
-                    del self.outbox[: _system.send(self.connection, bytes(self.outbox[: 1 << 18]))]
-                except (ConnectionError, TimeoutError):
-                    self.outbox.clear()
+                del self.outbox[: _system.send(self.connection, bytes(self.outbox[: 1 << 18]))]
+        except BlockingIOError:
+            pass
+        except OSError:  # also of a host that has become unreachable
+            self.outbox.clear()
 
 
 class TcpMailbox(Mailbox):

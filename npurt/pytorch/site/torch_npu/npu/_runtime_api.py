@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from npurt.pytorch import create_external_stream, current, find_stream, get_stream
+from npurt.pytorch import current, find_stream, get_stream, new_private_stream
 from torch_npu._refusal import refused_function
 
 _SUCCESS = 0
@@ -14,7 +14,7 @@ def npuStreamCreate(address: int) -> int:
     """Make a stream outside the pool, and store its handle in the pointer at `address`."""
     if not isinstance(address, int) or address <= 0:
         raise ValueError(f"npuStreamCreate needs ctypes.addressof() of a c_void_p, not {address!r}")
-    ctypes.c_void_p.from_address(address).value = create_external_stream(current.device).handle
+    ctypes.c_void_p.from_address(address).value = new_private_stream(current.device)[1].handle
     return _SUCCESS
 
 
