@@ -16,6 +16,8 @@ from npurt.errors import DryRunWarning
 
 MAX_DRY_BYTES = 1 << 20
 """The largest array that holds data in a dry run."""
+_MAX_RUNS = 1024
+"""A view with more runs than this counts with its gaps, since each run costs time."""
 NAN_BYTE = 0xFF
 """Repeated, this is a NaN in every float type."""
 
@@ -39,7 +41,9 @@ class Contents:
         if span.nbytes and allocation.runtime.services.is_dry:
             self.is_large = holds_no_data(span) or min(span.nbytes, span.end - span.address) > MAX_DRY_BYTES
             if not holds_no_data(span):
-                self._ranges = [bounds] if bounds else span.footprint.cover()
+                runs = span.footprint.runs(_MAX_RUNS) if self._has_gaps and not bounds else None
+                self._ranges = [bounds] if bounds else runs or span.footprint.cover()
+                self._has_gaps &= runs is None
 
     def are_computed(self) -> bool:
         """Return whether work may use them."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -124,6 +126,13 @@ class Footprint(NamedTuple):
                 end = max(end, ranges.pop(0)[1])
             ranges.insert(0, (0, end))
         return ranges
+
+    def runs(self, limit: int) -> list[Range] | None:
+        """Return ranges that hold exactly its bytes, or `None` if that would take more than `limit`."""
+        if len(self.starts) * math.prod(length for _, length in self.axes) > limit:
+            return None
+        offsets = itertools.product(self.starts, *(range(0, stride * length, stride) for stride, length in self.axes))
+        return [(start, start + self.width) for start in map(sum, offsets)]
 
     def block(self, start: int) -> np.ndarray[Any, Any]:
         """View the block at `start` as bytes. Its elements may be read only if the host can address the memory."""

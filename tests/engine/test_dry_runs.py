@@ -249,3 +249,11 @@ def test_one_rank_of_a_large_job_runs_alone(script):
 )
 def test_options_that_cannot_work_are_refused(script, options, variables, part):
     assert part in run(*NPURT, "run", *options, script("pass"), status=1, **variables).stderr
+
+
+def test_columns_are_lost_and_computed_again_one_by_one(device):
+    x = device.full((2, 2), 9.0)
+    x[:, 0].copy_from(missing(device))
+    assert x[:, 1].numpy().tolist() == [9, 9]
+    ops.fill(x[:, 0], 1)
+    assert x.numpy().tolist() == [[1, 9], [1, 9]]

@@ -96,3 +96,11 @@ def test_objects_are_gathered_between_ranks():
         return objects
 
     assert run_cleanly(program) == [[{"rank": 0}, {"rank": 1}]] * 2
+
+
+@pytest.mark.parametrize("update", [lambda x: x.copysign_(1), torch.rrelu_, lambda x: x.fill_diagonal_(1)])
+def test_an_update_in_place_does_not_make_values_known(update):
+    x = large()[:2, :2].clone()
+    update(x)
+    with pytest.warns(npurt.DryRunWarning):
+        x.tolist()
