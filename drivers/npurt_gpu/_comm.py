@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -20,7 +21,7 @@ from npurt_gpu._stream import GpuStream
 
 _PROMPT_SECONDS = 0.1
 """Longer than a launch takes when it waits for no peer."""
-_FREE_SECONDS = 5.0
+FREE_SECONDS = 5.0
 """How long the library gets to free a communicator, before that is left to go on in the background."""
 
 
@@ -41,12 +42,13 @@ class GpuComm(DriverComm):
         """Held while the communicator fails, so that the earliest operation of a stream is the one to be blamed."""
         self._is_launching = False
         self._freeing: PendingCall | None = None
+        self._freeing_deadline: float | None = None
         self._gpu.check_collectives()
         with contextlib.suppress(NpurtError):  # loading them later could wait for a peer; their first use will raise
             device.kernels()
         self._nccl = NcclHandle(device)
         device.devices.watchdogs.add(self._watch)
-        device.devices.memory.communicators.add(self._is_pending)
+        device.devices.memory.communicators[self._is_pending] = device.index
         try:
             self._join(root_info, label)
         except BaseException as error:
@@ -71,7 +73,8 @@ class GpuComm(DriverComm):
         errors: list[BaseException] = []
         stream = GpuStream(self._device, lambda label, error: errors.append(error))
         try:
-            self.collective(stream, Collective("barrier", "", np.dtype("uint8"), 0, 0, 0), label)
+            barrier = Collective("barrier", "", np.dtype("uint8"), 0, 0, 0)
+            queue_collective(stream, barrier, self._member, partial(self._queue, stream.queue, label), label)
             stream.synchronize(None, label)
         except BaseException as error:
             self.abort(f"could not join: {error!r}")
@@ -84,7 +87,7 @@ class GpuComm(DriverComm):
 
     def collective(self, stream: GpuStream, work: Collective, label: Label) -> None:
         self._check_usable()
-        queue_collective(stream, work, self._member, partial(self._queue, stream.queue, label), label)
+        queue_collective(stream, work, self._member, partial(self._queue, stream.queue, label, in_turn=True), label)
 
     def transfer(self, stream: GpuStream, transfers: Sequence[Transfer], label: Label) -> None:
         self._check_usable()
@@ -95,16 +98,21 @@ class GpuComm(DriverComm):
             with self._lock:
                 raise self.error
 
-    def _queue(self, queue: StreamQueue, label: Label, calls: Sequence[Call]) -> None:
+    def _queue(self, queue: StreamQueue, label: Label, calls: Sequence[Call], *, in_turn: bool = False) -> None:
+        """A launch `in_turn` follows the device's previous one, so that the order of launches is that of the calls."""
         if calls:
-            is_next = queue.is_submitted
-            launch = queue.defer(partial(self._launch, queue, calls, label), label)
+            earlier = self._device.last_collective if in_turn else None
+            is_next = queue.is_submitted and (earlier is None or earlier.is_done)
+            launch = queue.defer(partial(self._launch, queue, calls, label, earlier), label)
+            if in_turn:
+                self._device.last_collective = launch
             if is_next:  # without the GIL it would start late, and hold up the steps behind it
                 launch.wait(_PROMPT_SECONDS)
 
-    def _launch(self, queue: StreamQueue, calls: Sequence[Call], label: Label) -> None:
+    def _launch(self, queue: StreamQueue, calls: Sequence[Call], label: Label, earlier: PendingCall | None) -> None:
         """In the host queue: put an operation on the stream, between two events."""
         try:
+            queue.block_until(lambda: earlier is None or earlier.is_done or self.error is not None)
             self._check_usable()
             with self._device.devices.memory.lock:
                 self._is_launching = True
@@ -142,7 +150,9 @@ class GpuComm(DriverComm):
     def _is_pending(self) -> bool:
         """Return whether the device may be waiting for a peer."""
         if self._freeing is not None:
-            return not self._freeing.is_done
+            if is_freed := self._freeing.is_done:
+                self._device.devices.memory.communicators.pop(self._is_pending, None)
+            return not is_freed
         with contextlib.suppress(DriverError):  # a device with a fault waits for nobody
             self._ledger.forget_finished()
             return self._is_launching or bool(self._ledger)
@@ -179,19 +189,20 @@ class GpuComm(DriverComm):
             return self.error is error
 
     def _wait_until_freed(self) -> None:
-        if self._freeing is not None and not self._freeing.wait(_FREE_SECONDS):
-            self._device.devices.is_in_use = True
+        if self._freeing is not None:
+            self._freeing_deadline = self._freeing_deadline or time.monotonic() + FREE_SECONDS
+            self._freeing.wait(max(self._freeing_deadline - time.monotonic(), 0))
 
     def abort(self, reason: str) -> None:
         self._fail(AbortedError(f"the communicator was aborted: {self._name} {reason}"))
 
     def close(self) -> None:
-        devices = self._device.devices
-        devices.watchdogs.remove(self._watch)
-        with self._lock:
-            self._freeing = freeing = self._freeing or self._nccl.start_free("CommDestroy")
+        def destroy() -> None:
+            with self._lock:
+                self._freeing = self._freeing or self._nccl.start_free("CommDestroy")
+
+        self._device.devices.watchdogs.remove(self._watch)
+        self._device.devices.memory.release_soon(self._device.index, destroy)
         self._wait_until_freed()
-        if freeing.is_done:
-            devices.memory.communicators.discard(self._is_pending)
-        if freeing.error is not None and self.error is None:
-            raise freeing.error
+        if self._freeing is not None and self._freeing.error is not None and self.error is None:
+            raise self._freeing.error

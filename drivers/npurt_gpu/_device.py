@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from functools import partial
 
-from npurt.driver.support import EventPool, Watchdogs
+from npurt.driver.support import EventPool, PendingCall, Watchdogs
 from npurt_gpu._compiler import argument_declarations, compile_kernels
 from npurt_gpu._library import Gpu
 from npurt_gpu._memory import Memory
@@ -24,11 +24,7 @@ class Devices(dict[int, "GpuDevice"]):
         """Every wait runs those of all devices, since a stream can wait for another device."""
         self.memory = Memory(gpu, self.watchdogs)
         self.is_in_use = False
-        """Whether a stream or a communicator had to be left behind, so that the devices must stay as they are."""
-        self.lock = threading.RLock()
-        """Held while something is set up at its first use."""
-        self.images: dict[tuple[str, ...], bytes] = {}
-        """The compiled kernels, by the device's name and the compiler's options."""
+        """Whether a stream had to be left behind, so that the devices must stay as they are."""
 
     def __missing__(self, index: int) -> GpuDevice:
         return self.setdefault(index, GpuDevice(self, index))
@@ -43,7 +39,10 @@ class GpuDevice:
         self.index = index
         self.current = partial(gpu.on, index)
         self.events = EventPool(self._create_event, partial(gpu.release, "EventDestroy"))
-        self._module = self._copy_stream = 0
+        self.last_collective: PendingCall | None = None
+        """The launch of the latest collective, of any communicator."""
+        self._lock = threading.RLock()
+        self._module = 0
         self._kernels: dict[str, int] = {}
         self._peers: set[int] = set()
 
@@ -61,21 +60,14 @@ class GpuDevice:
         with self.current():
             return int(self.gpu.get("StreamCreate", "address", self.gpu.c.STREAM_NON_BLOCKING))
 
-    def copy_stream(self) -> int:
-        """Return the stream for blocking copies."""
-        with self.devices.lock:
-            self._copy_stream = self._copy_stream or self.create_stream()
-            return self._copy_stream
-
     def kernels(self) -> dict[str, int]:
         """Return the handles of the kernels by name. The first call loads them, which may wait for the device."""
         if not self._kernels:
-            gpu, images = self.gpu, self.devices.images
-            with self.devices.lock, self.current():
-                target = (self.name, *gpu.compiler_options(self.index))
-                if target not in images:
-                    images[target] = compile_kernels(gpu, target[1:])
-                self._module = self._module or gpu.get("ModuleLoadData", "address", images[target])
+            gpu = self.gpu
+            with self._lock, self.current():
+                if not self._module:
+                    image = compile_kernels(gpu, gpu.compiler_options(self.index))
+                    self._module = gpu.get("ModuleLoadData", "address", image)
                 self._kernels = {
                     name: gpu.get("ModuleGetFunction", "address", self._module, f"npurt_{name}".encode())
                     for name in ("elementwise", "copy")
@@ -92,9 +84,8 @@ class GpuDevice:
             self._peers.add(peer.index)
 
     def close(self) -> None:
-        if self.events or self._copy_stream or self._module:
+        if self.events or self._module:
             with self.current():
                 self.events.close()
-                for function, handle in (("StreamDestroy", self._copy_stream), ("ModuleUnload", self._module)):
-                    if handle:
-                        self.gpu.release(function, handle)
+                if self._module:
+                    self.gpu.release("ModuleUnload", self._module)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from typing import ClassVar
 
 from npurt.config import Settings
 from npurt.driver import SEAM_VERSION, Capability, CopyKind, DeviceInfo, Driver, FailureHandler, Label, Membership
-from npurt_gpu._comm import GpuComm
+from npurt.driver.support import poll
+from npurt_gpu._blocking_copy import BlockingCopies
+from npurt_gpu._comm import FREE_SECONDS, GpuComm
 from npurt_gpu._cuda import Cuda
 from npurt_gpu._device import Devices, GpuDevice
 from npurt_gpu._hip import Hip
-from npurt_gpu._launches import copy_step
 from npurt_gpu._library import Gpu
 from npurt_gpu._memory import GpuVirtualMemory
 from npurt_gpu._nccl import create_unique_id
@@ -28,7 +30,10 @@ class _GpuDriver(Driver):
         super().__init__(settings)
         self._gpu = gpu = self._vendor(settings.gpu_library_path)
         self._count = gpu.count_devices()
+        # Between threads, NCCL would read its peers' arrays in place, which expandable segments do not allow.
+        os.environ.setdefault("NCCL_P2P_DIRECT_DISABLE", "1")
         self._devices = Devices(gpu)
+        self._copies: dict[int, BlockingCopies] = {}
         self._virtual_memories: list[GpuVirtualMemory] = []
         capabilities = {
             Capability.EVENT_TIMING,
@@ -80,12 +85,8 @@ class _GpuDriver(Driver):
         return memory
 
     def copy_now(self, device: int, target: int, source: int, nbytes: int, kind: CopyKind) -> None:
-        gpu, stream = self._gpu, self._devices[device].copy_stream()
-        with gpu.on(device):
-            try:
-                copy_step(gpu, stream, target, source, nbytes, kind)()
-            finally:  # also after Ctrl-C, since the host's memory is the caller's
-                gpu.call("StreamSynchronize", stream)
+        copies = self._copies.get(device) or self._copies.setdefault(device, BlockingCopies(self._devices[device]))
+        copies.copy(target, source, nbytes, kind)
 
     def create_stream(self, device: int, name: str, on_failure: FailureHandler) -> GpuStream:
         return GpuStream(self._devices[device], on_failure)
@@ -98,8 +99,11 @@ class _GpuDriver(Driver):
 
     def close(self) -> None:
         devices = self._devices
-        if not devices.is_in_use:
-            devices.memory.collect()
+        for copies in self._copies.values():
+            copies.close()
+        if not devices.is_in_use and poll(
+            lambda: not (devices.memory.collect() or devices.memory.busy_devices()), FREE_SECONDS
+        ):
             for device in devices.values():
                 device.close()
             if devices.memory.is_empty and all(memory.is_empty for memory in self._virtual_memories):

@@ -108,7 +108,7 @@ class Blas:
                 self._gpu.call("BlasDestroy", self._handle)
 
         if self._handle:
-            self._device.devices.memory.release_soon(self, destroy)
+            self._device.devices.memory.release_soon(self._device.index, destroy)
 
 
 def _layout(matrices: Matrices, itemsize: int) -> _Layout | None:

@@ -1,7 +1,7 @@
 """Device, pinned and virtual memory.
 
 Freeing any of them may wait for every stream of a device, and nothing can end that wait. So while communication is
-pending, which may take until a peer moves, frees are postponed.
+pending there, which may take until a peer moves, frees are postponed.
 """
 
 from __future__ import annotations
@@ -22,55 +22,60 @@ _T = TypeVar("_T")
 
 
 class Memory:
-    """The allocations of all devices."""
+    """The allocations of all devices. A release has a device, or `None` for pinned memory, which involves them all."""
 
     def __init__(self, gpu: Gpu, watchdogs: Watchdogs) -> None:
-        self.communicators: set[Callable[[], bool]] = set()
-        """For each communicator, a function that returns whether it has work on its device."""
-        self._gpu = gpu
-        self._watchdogs = watchdogs
-        self._frees: dict[int, tuple[int, str]] = {}
-        """By address: the device to make current for the free, and the function."""
-        self._postponed: dict[object, Callable[[], None]] = {}
+        self.communicators: dict[Callable[[], bool], int] = {}
+        """For each communicator: a function that returns whether it has work on its device, and that device."""
+        self.are_devices_linked = False
+        """Whether a stream has waited for another device, and so may be waiting for that one's communication."""
         self.lock = threading.RLock()
         """Held during a free. Communication takes it to become pending, so that no free can come to wait for that."""
+        self._gpu = gpu
+        self._watchdogs = watchdogs
+        self._allocations: dict[int, tuple[int, bool]] = {}
+        """By address: the device to make current for the free, and whether the memory is pinned."""
+        self._postponed: dict[object, tuple[int | None, Callable[[], None]]] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not (self._frees or self._postponed)
+        return not (self._allocations or self._postponed)
 
     def allocate(self, device: int, nbytes: int, *, pinned: bool = False) -> int:
         gpu = self._gpu
-        function, *flags = ("MemHostAlloc", gpu.c.HOST_PORTABLE) if pinned else ("MemAlloc",)
+        # HIP makes pinned memory coherent for kernels only if it is asked to map it.
+        function, *flags = ("MemHostAlloc", gpu.c.HOST_PORTABLE | gpu.c.HOST_MAPPED) if pinned else ("MemAlloc",)
         with gpu.on(device):
-            address: int = self.acquire(partial(gpu.get, function, "address", nbytes, *flags))
-        self._frees[address] = device, "MemFreeHost" if pinned else "MemFree"
+            address: int = self.acquire(
+                None if pinned else device, partial(gpu.get, function, "address", nbytes, *flags)
+            )
+        self._allocations[address] = device, pinned
         return address
 
     def free(self, address: int) -> None:
-        device, function = self._frees.pop(address)
+        device, pinned = self._allocations.pop(address)
 
         def free() -> None:
             with self._gpu.on(device):
-                self._gpu.release(function, address)
+                self._gpu.release("MemFreeHost" if pinned else "MemFree", address)
 
-        self.release_soon(object(), free)
+        self.release_soon(None if pinned else device, free)
 
-    def acquire(self, allocate: Callable[[], _T]) -> _T:
+    def acquire(self, device: int | None, allocate: Callable[[], _T]) -> _T:
         """Call a function that takes memory. If there is too little, wait for the postponed frees and try again."""
-        self.collect()
+        is_all_freed = device not in self.collect()
         try:
             return allocate()
         except OutOfMemoryError:
-            if not self._postponed:
+            if is_all_freed:
                 raise
-        self._watchdogs.poll(self.collect, None)
+        self._watchdogs.poll(lambda: device not in self.collect(), None)
         return allocate()
 
-    def release_soon(self, key: object, release: Callable[[], None]) -> None:
-        """Call `release` now or, if communication is pending, at a later `collect`."""
+    def release_soon(self, device: int | None, release: Callable[[], None], key: object = None) -> None:
+        """Call `release` now or, if the device may be waiting for a peer, at a later `collect`."""
         with self.lock:
-            self._postponed[key] = release
+            self._postponed[key or release] = device, release
         self.collect()
 
     def cancel_release(self, key: object) -> bool:
@@ -78,14 +83,21 @@ class Memory:
         with self.lock:
             return self._postponed.pop(key, None) is not None
 
-    def collect(self) -> bool:
-        """Make the postponed releases in order, unless communication is pending. Return whether none is left."""
-        if self._postponed:
-            with self.lock:
-                if not any(is_pending() for is_pending in list(self.communicators)):
-                    while self._postponed:
-                        self._postponed.pop(next(iter(self._postponed)))()
-        return not self._postponed
+    def busy_devices(self) -> set[int]:
+        """Return the devices on which communication is pending."""
+        return {device for is_pending, device in list(self.communicators.items()) if is_pending()}
+
+    def collect(self) -> set[int | None]:
+        """Make the postponed releases that can wait for no peer, in order. Return the devices of the others."""
+        if not self._postponed:
+            return set()
+        with self.lock:
+            busy = self.busy_devices()
+            for key, (device, release) in list(self._postponed.items()):
+                if not busy or not (device is None or device in busy or self.are_devices_linked):
+                    del self._postponed[key]
+                    release()
+            return {device for device, _ in self._postponed.values()}
 
 
 class GpuVirtualMemory(VirtualMemory):
@@ -124,7 +136,9 @@ class GpuVirtualMemory(VirtualMemory):
         if self._memory.cancel_release(address):  # the granule is still mapped
             return
         with gpu.on(self._device), contextlib.ExitStack() as undo:
-            handle = self._memory.acquire(partial(gpu.get, "MemCreate", "address", nbytes, self._properties, 0))
+            handle = self._memory.acquire(
+                self._device, partial(gpu.get, "MemCreate", "address", nbytes, self._properties, 0)
+            )
             undo.callback(gpu.release, "MemRelease", handle)
             gpu.call("MemMap", address, nbytes, 0, handle, 0)
             undo.callback(gpu.release, "MemUnmap", address, nbytes)
@@ -138,14 +152,14 @@ class GpuVirtualMemory(VirtualMemory):
                 self._gpu.release("MemUnmap", address, nbytes)
                 self._gpu.release("MemRelease", self._handles.pop(address))
 
-        self._memory.release_soon(address, unmap)
+        self._memory.release_soon(self._device, unmap, key=address)
 
     def release(self, address: int) -> None:
         def release() -> None:
             with self._gpu.on(self._device):
                 self._gpu.release("MemAddressFree", address, self._reservations.pop(address))
 
-        self._memory.release_soon(object(), release)
+        self._memory.release_soon(self._device, release)
 
     @property
     def is_empty(self) -> bool:

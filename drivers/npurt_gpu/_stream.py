@@ -100,7 +100,7 @@ class GpuStream(DriverStream):
         try:
             queue_staged(*streams, work, partial(self.scratch, "host"), label)
         finally:  # the memory is kept only for as long as this stream's work
-            self.wait(helper.record(False), label)
+            self.wait_peer(helper.record(False), label)
 
     def record(self, timing: bool) -> GpuEvent:
         return self.queue.record(timing)
@@ -108,7 +108,9 @@ class GpuStream(DriverStream):
     def wait(self, event: GpuEvent, label: Label) -> None:
         self.queue.wait(event, label)
 
-    wait_peer = wait
+    def wait_peer(self, event: GpuEvent, label: Label) -> None:
+        self.device.devices.memory.are_devices_linked = True
+        self.queue.wait(event, label)
 
     def query(self) -> bool:
         is_idle = self.queue.is_idle()

@@ -20,8 +20,9 @@ from npurt.engine._call_order import CallOrder
 from npurt.engine._call_site import call_site
 from npurt.engine._capture import Capture, CapturedEvent, CapturedWait
 from npurt.engine._clock import Timestamp
-from npurt.engine._commands import LaunchGraph, launch
+from npurt.engine._commands import LaunchGraph, NativeCall, launch
 from npurt.engine._graph_memory import GraphMemory
+from npurt.engine._hold import check_can_launch_natively
 from npurt.engine._operation import Operation
 from npurt.engine._resource import Resource
 from npurt.engine._scheduling import enqueue
@@ -177,6 +178,8 @@ class GraphState(Resource):
             if self._handle is None:
                 raise CaptureError(f"the capture at {format_site(self.site)} is still open; replay after its block")
             self._capture.memory.check_live(site)
+            if self.runtime.holds and self._has_native_body():
+                check_can_launch_natively("a replay with a native body", stream)
             if stream not in self._replays:
                 self._replays = {other: end for other, end in self._replays.items() if not other.is_closed}
             try:
@@ -187,6 +190,10 @@ class GraphState(Resource):
             finally:
                 self._replays[stream] = stream.position
             self._capture.memory.note_replayed()
+
+    def _has_native_body(self) -> bool:
+        steps = (step for step in self._capture.steps if not isinstance(step, CapturedEvent | CapturedWait))
+        return any(isinstance(command, NativeCall) for step in steps for command in step.commands)
 
     def _join_branches(self, stream: StreamState) -> None:
         """Make `stream` wait for a replay that was launched only in part, since its memory is kept only so long."""

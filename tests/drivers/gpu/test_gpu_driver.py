@@ -56,10 +56,12 @@ def test_a_launch_of_the_users_own_follows_a_python_kernel(run_on_gpu):
     when(lambda: is_in("native_handle"), gate.set)
     mine(x, stream=stream)
     print(x.numpy(stream=stream))
+    with stream.capture() as graph:
+        mine(x, stream=stream)
     with npurt.testing.hold(stream):
-        attempt(lambda: stream.native_handle)
+        attempt(lambda: stream.native_handle), attempt(graph.replay)
     """)
-    assert lines == ["[7 7 1 1]", "UnsupportedError"]
+    assert lines == ["[7 7 1 1]", "UnsupportedError", "UnsupportedError"]
 
 
 def test_many_runs_between_devices_go_through_the_host(run_on_gpu, driver):

@@ -100,6 +100,44 @@ def test_nothing_that_waits_for_the_device_is_called_behind_a_collective(run_on_
     assert lines == ["True [5]", "700 [3002. 3002. 3002. 3002.]"]
 
 
+def test_a_blocking_copy_behind_a_collective_ends_with_its_timeout(run_on_gpu):
+    source = f"""{two_ranks(0.2)}
+    comm.all_reduce(x, stream=(stream := device.create_stream()))
+    stream.native_handle  # which waits for the launch
+    y = device.asarray([5])
+    attempt(stream.synchronize), print(y.numpy())
+    """
+    assert run_on_gpu(source, STANDIN_ONE_QUEUE=1) == ["CommTimeoutError", "[5]"]
+
+
+def test_collectives_of_two_communicators_are_launched_in_call_order(run_on_gpu):
+    source = f"""{PRELUDE}
+    def program(comm):
+        device, other = comm.device, comm.split(0)
+        first, second, x, y = device.create_stream(), device.create_stream(), device.full(1, 1), device.full(1, 2)
+        with npurt.testing.hold(second if comm.rank else first):
+            comm.all_reduce(x, stream=first), other.all_reduce(y, stream=second)
+            first.native_handle if comm.rank else attempt(second.synchronize, 0.1)
+        return x.numpy(stream=first).item(), y.numpy(stream=second).item()
+    print(npurt.spawn(program, 2, mode="thread"))
+    """
+    assert run_on_gpu(source, STANDIN_ONE_QUEUE=1) == ["WaitTimeoutError", "[(2.0, 4.0), (2.0, 4.0)]"]
+
+
+def test_a_pending_collective_holds_up_neither_another_device_nor_a_close(run_on_gpu):
+    lines = run_on_gpu(f"""{two_ranks(80)}
+    alone = npurt.Communicator(npurt.RootInfo.create(), rank=0, size=1, device=0)
+    comm.all_reduce(x), device.default_stream.native_handle
+    alone.close()
+    print(gpu.standin_count(b"ncclCommDestroy"))
+    for size in (600, 700):
+        peer.device.empty(size << 20, "uint8")
+    peer.all_reduce(peer.device.full(4, 2.0))
+    print(x.numpy())
+    """)
+    assert lines == ["0", "[2. 2. 2. 2.]"]
+
+
 def test_a_fault_reaches_every_wait_and_exit_adds_nothing(run_on_gpu, driver):
     source = f"""{PRELUDE}
     x, stream = npurt.Device(0).zeros(4), npurt.Device(0).create_stream()

@@ -46,7 +46,7 @@ int cuMemAlloc_v2(void **result, size_t nbytes) {
 
 int cuMemHostAlloc(void **result, size_t nbytes, unsigned flags) {
     ENTER(true, status);
-    REQUIRE(nbytes && flags == 1, INVALID_VALUE);
+    REQUIRE(nbytes && flags == 3, INVALID_VALUE);
     return nbytes > CAPACITY ? OUT_OF_MEMORY : (*result = track(PINNED, allocate_shared(nbytes), nbytes), 0);
 }
 
@@ -72,12 +72,12 @@ static void copy(Stream *queue, Task *task) {
     else fault("memory was freed before its copy ran");
 }
 
-/* A side's device is -1 for the host. With memory that is not pinned, the copy is as late as with any other. */
+/* A side's device is -1 for the host. A copy of memory that is not pinned would block its caller. */
 static int queue_copy(void *target, int target_device, void *source, int source_device, size_t nbytes, UserStream *stream) {
     int status;
     REQUIRE_STREAM(stream);
-    REQUIRE(target_device < 0 ? !((uintptr_t)target & TAG) : is_on(target_device, target, nbytes), INVALID_VALUE);
-    REQUIRE(source_device < 0 ? !((uintptr_t)source & TAG) : is_on(source_device, source, nbytes), INVALID_VALUE);
+    REQUIRE(target_device < 0 ? is_pinned(target, nbytes) : is_on(target_device, target, nbytes), INVALID_VALUE);
+    REQUIRE(source_device < 0 ? is_pinned(source, nbytes) : is_on(source_device, source, nbytes), INVALID_VALUE);
     return launch(stream, (Task){.run = copy, .a = target, .b = source, .nbytes = nbytes});
 }
 

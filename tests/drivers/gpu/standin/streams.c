@@ -48,13 +48,6 @@ int cuStreamCreate(UserStream **result, unsigned flags) {
     return 0;
 }
 
-int cuStreamSynchronize(UserStream *stream) {
-    ENTER(true, status);
-    REQUIRE_STREAM(stream);
-    while (stream->unfinished && !device_error[stream->device]) block_until(-1);
-    return device_error[stream->device];
-}
-
 int cuStreamDestroy_v2(UserStream *stream) {
     ENTER(true, status);
     REQUIRE_STREAM(stream);
@@ -111,7 +104,7 @@ int hipEventElapsedTime(float *ms, Event *start, Event *end) {
     return *ms = (end->record->time - start->record->time) * 1e3, 0;
 }
 
-ALIKE(StreamSynchronize) ALIKE(StreamQuery) ALIKE(StreamWaitEvent) ALIKE(EventRecord) ALIKE(EventQuery)
+ALIKE(StreamQuery) ALIKE(StreamWaitEvent) ALIKE(EventRecord) ALIKE(EventQuery)
 ALSO(hipStreamCreateWithFlags, cuStreamCreate) ALSO(hipStreamDestroy, cuStreamDestroy_v2)
 ALSO(hipEventCreateWithFlags, cuEventCreate) ALSO(hipEventDestroy, cuEventDestroy_v2)
 ALSO(cuEventElapsedTime, hipEventElapsedTime) /* as before CUDA 12.8, which added _v2 */
