@@ -14,9 +14,8 @@ def test_a_fresh_install_runs_the_example_from_elsewhere(tmp_path, way):
         run(PYTHON, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT)
         (source,) = tmp_path.glob("*.whl")
         with zipfile.ZipFile(source) as wheel:
-            assert {"npurt/py.typed", "npurt_acl/hccl.h", "npurt/testing/conformance/pytest.ini"} <= set(
-                wheel.namelist()
-            )
+            data = {"npurt/py.typed", "npurt/testing/conformance/pytest.ini", "npurt/debug/predict/chips/a3.json"}
+            assert data | {"npurt_acl/hccl.h", "npurt_gpu/kernels.h", "npurt_gpu/kernels.cu"} <= set(wheel.namelist())
             site = [path for path in (ROOT / "npurt/pytorch/site").rglob("*") if "__pycache__" not in path.parts]
             assert {str(path.relative_to(ROOT)) for path in site if path.is_file()} <= set(wheel.namelist())
     else:

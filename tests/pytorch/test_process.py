@@ -9,7 +9,7 @@ from textwrap import dedent
 
 import pytest
 
-from support import NPURT, PYTHON, free_port, need_module, run, run_cleanly
+from support import NPURT, PYTHON, free_port, need_module, run, run_cleanly, started
 
 SIMULATE = (*NPURT, "simulate")
 FORK_EACH = """
@@ -167,3 +167,22 @@ def test_one_rank_of_a_large_job_runs_ddp_a_mesh_and_gloo_alone(script):
     result = run(*SIMULATE, "--dry", "-n", 512, "--only-rank", 301, program)
     assert result.stdout == "301 npu:5 512.0 {'me'}\n301 cpu 512.0 {'me'}\n"
     assert "(rank 301): it fits" in result.stderr and "Warning" not in result.stderr
+
+
+def test_ddp_runs_on_two_torchrun_nodes(tmp_path):
+    need_module("torch")
+    (program := tmp_path / "train.py").write_text(
+        """import torch, torch.distributed as dist
+dist.init_process_group("hccl")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).npu())
+model(torch.full((1,), 2.0 + 2 * dist.get_rank(), device="npu")).backward()
+print(model.module.weight.grad.item(), model.module.weight.device)
+dist.destroy_process_group()"""
+    )
+    node = (*NPURT, "simulate", "torchrun", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    with started(*node, "--node-rank=1", program) as second:
+        try:
+            outputs = run(*node, "--node-rank=0", program).stdout, second.communicate()[0]
+        finally:  # torchrun passes this signal on to its rank
+            second.terminate()
+    assert outputs == ("3.0 npu:0\n",) * 2
