@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npurt.pytorch import _composites, _copy, _factories
+from npurt.pytorch import _attention, _composites, _copy, _factories
 from npurt.pytorch._dispatch import dispatch
 from npurt.pytorch._library import new_library, overload
 from npurt.pytorch._modes import plain
@@ -101,7 +101,7 @@ def register_kernels() -> None:
         elif namespace == "aten" and _skips_composite(name):
             library.impl(name, functools.partial(_dispatch_by_name, name), "PrivateUse1")
     differentiable: dict[str, Callable[..., object]] = {
-        "scaled_dot_product_attention": _composites.scaled_dot_product_attention,
+        "scaled_dot_product_attention": _attention.scaled_dot_product_attention,
         "_thnn_fused_lstm_cell": _composites.lstm_cell,
         "_thnn_fused_gru_cell": _composites.gru_cell,
         "_has_compatible_shallow_copy_type": _can_swap_data,
