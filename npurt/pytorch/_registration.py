@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from npurt.pytorch import _attention, _composites, _copy, _factories
+from npurt.pytorch import _attention, _composites, _copy, _factories, _sync_batch_norm
 from npurt.pytorch._dispatch import dispatch
 from npurt.pytorch._library import new_library, overload
 from npurt.pytorch._modes import plain
@@ -76,6 +76,7 @@ def _foreach_in_place(name: str, tensors: list[Any], *args: Any, **kwargs: Any) 
 
 def register_kernels() -> None:
     new_library("_").fallback(dispatch, "PrivateUse1")
+    _attention.define_dropout_attention()
     library = new_library("aten")
     own: dict[str, Callable[..., object]] = {
         "empty.memory_format": _factories.empty,
@@ -89,6 +90,7 @@ def register_kernels() -> None:
         "record_stream": _record_stream,
         "_lazy_clone": torch.clone,  # copy-on-write needs a C++ allocator, so the copy is made at once
         "native_dropout": _composites.native_dropout,
+        **{name: getattr(_sync_batch_norm, name) for name in _sync_batch_norm.__all__},
     }
     for name, kernel in own.items():
         library.impl(name, plain(kernel), "PrivateUse1")

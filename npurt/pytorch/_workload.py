@@ -17,9 +17,10 @@ def _formulas() -> dict[Any, Callable[..., int]]:
     from torch.utils.flop_counter import flop_registry
 
     aten, formulas = torch.ops.aten, dict(flop_registry)
-    for suffix in ("", "_backward"):  # the simulator's attention is the CPU's, whose first arguments are the same
-        own = getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}")
-        formulas[own] = formulas[getattr(aten, f"_scaled_dot_product_flash_attention{suffix}")]
+    for suffix in ("", "_backward"):  # the simulator's attention operators begin with the same arguments
+        formula = formulas[getattr(aten, f"_scaled_dot_product_flash_attention{suffix}")]
+        formulas[getattr(aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}")] = formula
+        formulas[getattr(torch.ops.npurt, f"dropout_attention{suffix}")] = formula
     return formulas
 
 

@@ -102,6 +102,31 @@ def test_training_gives_the_losses_of_one_cpu(parallelize, size, parts):
     assert torch.tensor(losses).mean(0).tolist() == pytest.approx(expected[0], abs=1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "affine"), [(torch.float32, True), (torch.float32, False), (torch.bfloat16, True)])
+def test_sync_batch_norm_equals_batch_norm_of_all_ranks_rows(dtype, affine):
+    def step(kind, device, rows):
+        torch.manual_seed(0)
+        layer, x = kind(3, affine=affine), (3 * torch.randn(5, 3, 2, 2) + 1).to(dtype)
+        for parameter in layer.parameters():
+            nn.init.normal_(parameter)
+        x = x[rows].to(device).requires_grad_()
+        y = layer.to(device)(x)
+        y.float().sin().sum().backward()
+        return [y.detach(), x.grad], [*layer.buffers()], [parameter.grad for parameter in layer.parameters()]
+
+    def program(rank):
+        rows = slice(3, 5) if rank else slice(3)
+        by_row, buffers, gradients = step(nn.SyncBatchNorm, "npu", rows)
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        whole, *others = step(nn.BatchNorm2d, "cpu", slice(5))
+        tolerance = 1e-5 if dtype is torch.float32 else 0.05
+        actual, expected = [by_row, buffers, gradients], [[each[rows] for each in whole], *others]
+        torch.testing.assert_close(actual, expected, check_device=False, atol=tolerance, rtol=tolerance)
+
+    run_cleanly(program)
+
+
 def test_a_1f1b_pipeline_gives_the_losses_of_one_cpu():
     def program(rank):
         model = (make_model()[2:] if rank else make_model()[:2]).npu()
