@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from npurt.engine import annotation
+from npurt.engine import annotation, call_site, warn_at
+from npurt.errors import ConfigWarning
 from npurt.pytorch._accelerator import patch_accelerator
+from npurt.pytorch._data_parallel import patch_data_parallel
 from npurt.pytorch._factories import is_resizable, resize_storage
 from npurt.pytorch._guard import displaced_errors
 from npurt.pytorch._layouts import refuse_other_layouts
@@ -19,6 +21,9 @@ from npurt.pytorch._modes import plain
 from npurt.pytorch._random import Generator
 from npurt.pytorch._storage import new_storage, npu_device
 from npurt.pytorch._streams import current, device_index, get_stream
+
+_DEVICE_COMPILERS = (None, "inductor", "npu", "npugraphs", "npugraph_ex")
+"""The backends of `torch.compile` that need the vendor's compiler or runtime. `None` is the default, Inductor."""
 
 
 def _new_npu_storage(index: int, size: Any = 0, sequence: Any = None) -> Any:
@@ -124,6 +129,21 @@ def _patch_record_function() -> None:
     kind.__enter__, kind.__exit__ = __enter__, __exit__
 
 
+def _patch_compile() -> None:
+    """Run eagerly what would be compiled for the device. A module is still wrapped, so its state has the same keys."""
+    native = torch.compile
+
+    @functools.wraps(native)
+    def compile(model: Any = None, *, backend: Any = None, **options: Any) -> Any:
+        if backend not in _DEVICE_COMPILERS or options.get("disable"):
+            return native(model, backend="eager" if backend in _DEVICE_COMPILERS else backend, **options)
+        message = "torch.compile has no effect on the simulator, which has no compiler for the device; it runs eagerly"
+        warn_at(call_site(), message, ConfigWarning)
+        return torch.compiler.disable(model)
+
+    torch.compile = compile
+
+
 def _to_npu(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
     """`Tensor.npu`. The one that torch generates drops `non_blocking` for a subclass, which would hide races."""
     index = tensor.get_device() if device is None and tensor.is_npu else device_index(device)
@@ -143,7 +163,9 @@ def apply_patches() -> None:
     _patch_backward()
     _patch_dlpack()
     _patch_record_function()
+    _patch_compile()
     patch_accelerator()
+    patch_data_parallel()
     refuse_other_layouts()
     torch.Generator = Generator
     torch.Tensor.npu = _to_npu

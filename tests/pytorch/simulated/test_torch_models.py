@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import npurt
 from npurt.pytorch import get_stream
 from npurt.testing import hold
 
@@ -93,6 +94,32 @@ def test_a_model_trains_to_the_cpu_s_losses_and_frees_its_memory(make, _no_colle
 def test_an_optimizer_s_fast_path_agrees_with_the_cpu(name, path):
     arguments = *mlp(), getattr(torch.optim, name)
     torch.testing.assert_close(train("npu", *arguments, **{path: True}), train("cpu", *arguments, **{path: True}))
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch is not compiled with NCCL")
+@pytest.mark.parametrize("devices", [[0], [0, 1, 2], None])
+def test_data_parallel_trains_to_the_cpu_s_losses(devices):
+    model, x = mlp()
+    result, (losses, _) = model(x[:5]), train("cpu", model, x, torch.optim.SGD)
+    parallel = nn.DataParallel(model.npu(), devices)
+    torch.testing.assert_close(parallel(x[:5]).cpu(), result)  # from the host, and too short for every device
+    torch.testing.assert_close(train("npu", parallel, x, torch.optim.SGD)[0], losses)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "max-autotune", "fullgraph": True}, {"backend": "npu"}])
+def test_a_compiled_model_runs_eagerly_with_a_warning(options):
+    model, x = mlp()
+    expected = model(x)
+    with pytest.warns(npurt.ConfigWarning, match="runs eagerly"):
+        compiled, doubled = torch.compile(model.npu(), **options), torch.compile(**options)(lambda x: 2 * x)
+    torch.testing.assert_close(doubled(compiled(x.npu())).cpu(), 2 * expected)
+    assert list(compiled.state_dict()) == [f"_orig_mod.{name}" for name in model.state_dict()]
+
+
+def test_a_compiler_of_the_user_s_own_gets_the_graph():
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(torch.ones(1, device="npu")).item() == 2 and len(graphs) == 1
 
 
 @torch.no_grad()
