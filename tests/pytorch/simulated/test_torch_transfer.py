@@ -45,6 +45,7 @@ def in_block():
         lambda: torch.load(saved(torch.ones(2)), {"cpu": "cuda:0"}),
         lambda: torch.load(saved(torch.ones(2), b"cuda:0")),
         lambda: torch.load(saved(torch.ones(2), b"cuda:1"), {"cuda:1": "cuda:0"}),
+        lambda: torch.nn.DataParallel(torch.nn.Linear(1, 1).cuda(), [0, 1])(torch.ones(2, 1))[:, 0] ** 0,
         in_block,
     ],
 )

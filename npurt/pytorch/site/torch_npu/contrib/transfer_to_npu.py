@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils._device import DeviceContext, _device_constructors
 
 from torch_npu import npu, profiler
@@ -80,6 +83,32 @@ def _redirect_torch_cuda() -> None:
                     setattr(target, name, _taking_cuda(value) if inspect.isfunction(value) else value)
     torch.cuda.CUDAGraph = npu.NPUGraph
     torch.profiler.profile = profiler.profile
+    # This would now say "cuda". Its code is replaced, since DataParallel and others have imported it by name.
+    torch._utils._get_available_device_type.__code__ = (lambda: "npu").__code__
+
+
+def _taking_nccl(function: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        if isinstance(arguments.get("backend"), str):  # such as "nccl" or "cpu:gloo,cuda:nccl"
+            arguments["backend"] = re.sub("(?i)nccl", "hccl", arguments["backend"]).replace("cuda:", "npu:")
+        return function(**arguments)
+
+    return _taking_cuda(call)
+
+
+def _redirect_distributed() -> None:
+    for module in (dist, dist.distributed_c10d):
+        for name in ("init_process_group", "new_group"):
+            setattr(module, name, _taking_nccl(getattr(module, name)))
+    for module in (dist, dist.device_mesh):
+        _wrap(module, ["init_device_mesh"])
+    for kind in (dist.DeviceMesh, FullyShardedDataParallel):
+        _wrap(kind, ["__init__"])
+    dist.is_nccl_available = dist.is_hccl_available
 
 
 def _restore_on_npu(storage: Any, location: str) -> Any:
@@ -90,6 +119,7 @@ def _restore_on_npu(storage: Any, location: str) -> Any:
 
 _redirect_device_arguments()
 _redirect_torch_cuda()
+_redirect_distributed()
 torch.serialization.register_package(0, lambda storage: None, _restore_on_npu)
 torch.jit.script = lambda function, *args, **kwargs: function  # TorchScript cannot compile the replaced functions
 torch.jit.script_method = lambda method: method
