@@ -161,7 +161,7 @@ def _queue(schema: Schema, plan: Plan, stream: TorchStream, named: dict[str, Any
         targets.append(target)
     if stream.is_traced:
         launch.workload = workload_of(schema.op, args, named, results)
-    launch.queue(schema.name, compute, schema, arguments, before, targets)
+    launch.queue(schema.label, compute, schema, arguments, before, targets)
     return results
 
 
@@ -176,7 +176,7 @@ def _new_result(launch: Launch, layout: Layout) -> tuple[Any, Any]:
 
 def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list[Any]:
     """Run an operator and wait for it, because only its values tell the shapes of its results, or what is wrong."""
-    stream.state.check_not_capturing(schema.name)
+    stream.state.check_not_capturing(schema.label)
     launch = Launch(stream)
     arguments, before = _on_host(schema, launch, named)
     outs = [name for name in schema.outs if isinstance(arguments[name], Tensor)]
@@ -195,11 +195,11 @@ def _run_now(schema: Schema, stream: TorchStream, named: dict[str, Any]) -> list
         except Exception as error:
             outcome.append(error.with_traceback(None))
 
-    operation = launch.queue_commands(schema.name, [launch.control_call(run)])
+    operation = launch.queue_commands(schema.label, [launch.control_call(run)])
     if not schema.is_data_dependent:
         stream.state.drain()  # hardware would not wait here, so this wait must order nothing
     if schema.is_data_dependent or not outcome:
-        wait_for_result(schema.name, operation)
+        wait_for_result(schema.label, operation)
     if isinstance(outcome[0], Exception):
         raise outcome.pop()
     if dry is not None and not dry.has_shapes:

@@ -61,15 +61,15 @@ class DryCall:
 
     def stand_in(self, named: Mapping[str, Any]) -> Any:
         """Return the number of an operator that did not run, with a warning. Raise if it returns tensors."""
-        name, site, tensor = self._schema.name, call_site(), tensors_in(named)[0]
+        name, site, tensor = self._schema.label, call_site(), tensors_in(named)[0]
         if not self._schema.returns_number:
             raise UnsupportedError(
                 f"the shape of the result of {name} at {format_site(site)} depends on values that this dry run never "
                 f"computed.{format_callers(site)}\nFor the dry run, take them from tensors of at most 1 MiB that do "
                 "not depend on larger ones, or give the result a fixed shape"
             )
-        is_item = name == "_local_scalar_dense"
-        warn_of_missing_values(Label("item" if is_item else name, site), span_of(tensor), None if is_item else "False")
+        is_item = name == "item"
+        warn_of_missing_values(Label(name, site), span_of(tensor), None if is_item else "False")
         if not is_item or tensor.dtype is torch.bool:
             return False
         return math.nan if tensor.is_floating_point() or tensor.is_complex() else 0

@@ -20,6 +20,14 @@ _META_KERNEL_DIFFERS = {"_embedding_bag", "_embedding_bag_forward_only"}
 _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd", "save_var")
 _RANDOM_FILLS = ("bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_")
 _OVERWRITE = {"fill_", "zero_", "copy_", "_foreach_zero_", "_foreach_copy_", *_RANDOM_FILLS}
+_ATTENTION = "scaled_dot_product_attention"
+_KNOWN_AS = {
+    "_local_scalar_dense": "item",
+    "_scaled_dot_product_flash_attention_for_cpu": _ATTENTION,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": f"{_ATTENTION}_backward",
+    "npurt::dropout_attention": _ATTENTION,
+    "npurt::dropout_attention_backward": f"{_ATTENTION}_backward",
+}
 
 
 def written_arguments(op: Any) -> set[str]:
@@ -36,6 +44,8 @@ class Schema:
         _check_supported(op)
         self.op, self.call = op, op._op
         self.name: str = schema.name.removeprefix("aten::")
+        self.label = _KNOWN_AS.get(self.name, self.name)
+        """What reports and traces call it."""
         self.names: list[str] = [argument.name for argument in schema.arguments]
         self.written = written_arguments(op)
         self.outs = {each.name for each in schema.arguments if each.is_out}

@@ -5,6 +5,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attention
 from torch.utils.checkpoint import checkpoint
 
+import npurt
+
 LENGTH = 8
 HIDES_A_ROW = torch.arange(LENGTH)[:, None] > torch.arange(LENGTH)
 OPTIONS = {
@@ -61,6 +63,20 @@ def test_the_scores_take_no_device_memory(p):
     attention(x, x, x, dropout_p=p, is_causal=True).sum().backward()
     assert x.grad.isfinite().all()
     assert torch.npu.max_memory_allocated() < 512 * 512
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("item", lambda x: x.item()),
+        ("scaled_dot_product_attention", lambda x: attention(x, x, x)),
+        ("scaled_dot_product_attention", lambda x: attention(x, x, x, dropout_p=0.1)),
+    ],
+)
+def test_a_report_names_the_call_and_not_its_kernel(name, read, side):
+    x = torch.ones(1, 1, 1, 1, device="npu")
+    with pytest.raises(npurt.RaceError, match=f"now: +{name} at "), torch.npu.stream(side):
+        read(x)
 
 
 def test_a_bad_probability_is_refused_at_the_call():
