@@ -104,9 +104,10 @@ def _exchange_device(this: object, device: Any) -> object:
 @_overrides_method("setDevice", "void", "Device")
 @_overrides_method("uncheckedSetDevice", "void", "Device")
 def _set_device(this: object, device: Any) -> None:
-    # Destructors call this while a Python error is set, and calling any C function would then be a `SystemError`.
+    # Destructors call this while a Python error is set. Calling any C function would then be a `SystemError`, and
+    # looking an attribute up in a class, as `current.device = ...` does, clears the error if the type cache misses.
     if device.index >= 0:
-        current.device = device.index
+        current.__dict__["device"] = device.index
 
 
 @_overrides_method("deviceCount", "DeviceIndex")

@@ -1,5 +1,7 @@
 """The checks by torch's rules: each mistake is reported at the user's lines, and its repair is silent."""
 
+import sys
+
 import pytest
 import torch
 
@@ -189,6 +191,17 @@ def test_a_pinned_index_is_read_in_stream_order(main, side):
     assert x[index].tolist() == [2]
     on(side, index.copy_, x[1:2], True)
     assert_verdict(error_of(x.__getitem__, index), False, "copy_")
+
+
+def test_a_report_survives_the_destructors_that_it_passes_in_torch(main, side, monkeypatch):
+    """They call npurt's device guard while the error is set, when a miss in Python's type cache would clear it."""
+    clear_type_cache = sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache
+    monkeypatch.setattr(npurt.RaceError, "__init__", lambda *_: clear_type_cache())
+    x, index = torch.arange(3, device="npu"), torch.zeros(1, dtype=torch.int64).pin_memory()
+    side.wait_stream(main)
+    on(side, index.copy_, x[1:2], True)
+    with pytest.raises(npurt.RaceError):
+        x[index]
 
 
 def test_an_indexed_read_does_not_hide_unwritten_memory():
