@@ -126,9 +126,10 @@ class CollectiveCall:
         """Queue commands as one operation, which reads and writes the user's arrays `send` and `recv`."""
         reads, writes = (send,) if send else (), (recv,) if recv else ()
         site = call_site()
-        is_in_place = recv is send or self.kind == "broadcast"
-        arrays = {"x": send or recv} if is_in_place else {"x": send, "out": recv}
-        comm_info = self.comm.describe_call([span.as_operand(role, site) for role, span in arrays.items() if span])
+        operands = [send.as_operand("x", site)] if send else []
+        if recv and recv is not send:
+            operands.append(recv.as_operand("x" if self.kind == "broadcast" else "out", site))
+        comm_info = self.comm.describe_call(operands)
         operation = Operation(self.name, site, self.stream, reads, writes, commands, comm_info, self.temporaries)
         self.comm.enqueue(operation)
         return operation
