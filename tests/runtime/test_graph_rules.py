@@ -253,8 +253,7 @@ def test_a_replay_costs_the_same_however_many_operations_it_has(device, stream, 
         with stream.capture() as graph:
             for row in range(operations):
                 y = ops.add(y, 1, stream=stream) if allocates else ops.add(x[row], 1, out=x[row], stream=stream)
-        graph.replay()
-        return count_calls(graph.replay)
+        return min(count_calls(graph.replay) for _ in range(3))  # the first two fill caches
 
     assert cost(1000) < 1.2 * cost(10)
 
