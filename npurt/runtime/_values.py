@@ -17,6 +17,8 @@ _LARGEST_FLOAT16 = 65504
 
 def as_scalar(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """Return `value` as a 0-d array of `dtype`. It may be rounded to a float, but never truncated or overflowed."""
+    if plainly_fits(value, dtype):
+        return np.array(value, dtype)
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Complex):
