@@ -47,9 +47,11 @@ class History:
         self.parts: Parts | None = None
 
     def is_plainly_safe(self, is_write: bool, stream: StreamState, clock: Clock) -> bool:
-        """Return whether a new access can have no finding, in the usual cases that take constant time to tell."""
+        """Return whether a new access can have no finding, in the usual cases that are quick to tell."""
+        if self.parts is not None:
+            return (is_write or self.is_written) and self.parts.all_precede(stream, clock)
         write = self.write
-        if self.parts is not None or not (write is None or write.stream is stream or write.precedes(stream, clock)):
+        if not (write is None or write.stream is stream or write.precedes(stream, clock)):
             return False
         if not is_write:
             return self.is_written

@@ -113,6 +113,14 @@ class Parts:
             track.ranges.assign(start, end, access)
             self._tracks[key] = track
 
+    def all_precede(self, stream: StreamState, clock: Clock) -> bool:
+        """Return true if it is quick to tell that every access, to any part, is ordered before new work on `stream`."""
+        if self._closed is not None or self.scattered is not None:
+            return False
+        return all(
+            owner is stream or track.recent[-1][2].precedes(stream, clock) for (owner, _), track in self._tracks.items()
+        )
+
     def may_conflict(self, start: int, end: int, stream: StreamState | None, clock: Clock, reads: bool) -> bool:
         """Return false if it is quick to tell that `unordered` finds nothing."""
         return self._closed is not None or any(
