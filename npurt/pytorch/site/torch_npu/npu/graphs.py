@@ -80,6 +80,11 @@ class graph:
             self._on_stream.__exit__(None, None, None)
 
 
+def _as_cuda_graph(*args: Any, enable_annotations: bool = False, **kwargs: Any) -> graph:
+    """Take the arguments of `torch.cuda.graph`. Its annotations are for CUDA's profiler alone."""
+    return graph(*args, **kwargs)
+
+
 def make_graphed_callables(callables: Any, sample_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Return modules or functions whose forward and backward passes are replays of graphs.
 
@@ -89,7 +94,7 @@ def make_graphed_callables(callables: Any, sample_args: Any, *args: Any, **kwarg
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables does not support autocast's caching; pass cache_enabled=False")
     with_npu, npu = ModuleType("torch"), ModuleType("torch.cuda")
-    vars(npu).update(vars(torch.npu), CUDAGraph=NPUGraph)
+    vars(npu).update(vars(torch.npu), CUDAGraph=NPUGraph, graph=_as_cuda_graph)
     vars(with_npu).update(vars(torch), cuda=npu, empty_like=torch.zeros_like)
     native = torch.cuda.graphs.make_graphed_callables
     names = native.__globals__ | {"torch": with_npu, "graph_pool_handle": graph_pool_handle}
