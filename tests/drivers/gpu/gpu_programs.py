@@ -9,6 +9,13 @@ PRELUDE = f"""{HELPERS}
 """
 """Gives the stand-in's own functions as `gpu`."""
 
+WITHOUT_REAL_WHEELS = """
+    import types, npurt_gpu._library
+    others = [folder for folder in sys.path if not os.path.basename(folder).endswith("-packages")]
+    npurt_gpu._library.sys = types.SimpleNamespace(path=others, prefix="")
+"""
+"""Hides the vendors' libraries that the tests' own environment may have, as it does beside a PyTorch for GPUs."""
+
 
 def two_ranks(timeout):
     """Make `comm` and its `peer`. The timeout is shortened only afterwards, so that a slow machine can still join."""

@@ -1,7 +1,7 @@
 """The cuda and hip drivers, through a real dlopen of the stand-in."""
 
 import pytest
-from gpu_programs import PRELUDE
+from gpu_programs import PRELUDE, WITHOUT_REAL_WHEELS
 
 from support import NPURT, PYTHON, ROOT, assert_names, run, run_cleanly
 
@@ -154,16 +154,15 @@ def test_what_cannot_work_says_why_and_what_to_do(gpu_standin, script, driver, v
 
 
 def test_only_the_work_that_needs_a_missing_library_fails(gpu_standin, script):
-    program = script("""
-        import ctypes
-        sys.path[:] = [folder for folder in sys.path if not os.path.exists(f"{folder}/nvidia")]
-        x = npurt.Communicator.from_env().all_reduce(npurt.Device(0).full((1, 1), 2.0))
-        for work in (lambda: npurt.ops.add(x, 1), lambda: npurt.ops.matmul(x, x)):
-            try:
-                work()
-            except npurt.DriverError as error:
-                print(error)
-        print(x.numpy(), hasattr(ctypes.CDLL(None), "cuInit"))
+    program = script(f"""{WITHOUT_REAL_WHEELS}
+    import ctypes
+    x = npurt.Communicator.from_env().all_reduce(npurt.Device(0).full((1, 1), 2.0))
+    for work in (lambda: npurt.ops.add(x, 1), lambda: npurt.ops.matmul(x, x)):
+        try:
+            work()
+        except npurt.DriverError as error:
+            print(error)
+    print(x.numpy(), hasattr(ctypes.CDLL(None), "cuInit"))
     """)
     variables = gpu_standin("cuda", ("libnvrtc.so.13", "libcublas.so.13"))
     output = run_cleanly(PYTHON, program, **variables)
@@ -187,6 +186,8 @@ def test_libraries_are_found_where_they_get_installed(gpu_standin, script, tmp_p
     for name, folder in (places | {"libcuda.so.1": "system"}).items():
         (tmp_path / "home" / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / "home" / folder / name).symlink_to(library)
-    program = script("\nprint(npurt.ops.add(npurt.Communicator.from_env().device.zeros(1), 3).numpy())")
+    program = script(f"""{WITHOUT_REAL_WHEELS}
+    print(npurt.ops.add(npurt.Communicator.from_env().device.zeros(1), 3).numpy())
+    """)
     variables = {variable: tmp_path / "home", "LD_LIBRARY_PATH": tmp_path / "home/system"}
     assert run_cleanly(PYTHON, program, NPURT_DRIVER=driver, **variables) == "[3.]\n"
