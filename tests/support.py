@@ -16,7 +16,8 @@ import pytest
 import npurt
 
 ROOT = Path(__file__).parent.parent
-DEADLINE = 90
+DEADLINE = 240
+"""Turns a hang into a failure. The longest programs take 30 s on an idle machine, and several times that under load."""
 MIB = 1 << 20
 PYTHON = sys.executable
 NPURT = (PYTHON, "-m", "npurt")
