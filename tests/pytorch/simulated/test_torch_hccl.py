@@ -3,6 +3,7 @@
 import datetime
 import os
 import signal
+import warnings
 
 import pytest
 import torch
@@ -346,9 +347,12 @@ def test_ranks_that_order_two_groups_differently_are_warned():
         groups = [dist.new_group(group_desc=name) for name in ("a", "b")]
         for group in groups:
             dist.barrier(group)
-        for group in groups[:: 1 if rank else -1]:
-            dist.all_reduce(npu([1]), group=group, async_op=True)
+        with warnings.catch_warnings(record=True) as caught:  # raising it would fail the peer's pending calls
+            warnings.simplefilter("always", npurt.CommOrderWarning)
+            for group in groups[:: 1 if rank else -1]:
+                dist.all_reduce(npu([1]), group=group, async_op=True)
+        return [each.message for each in caught]
 
-    warnings = [each for each in run_ranks(program) if isinstance(each, npurt.CommOrderWarning)]
-    assert warnings
-    assert_names(warnings[0], "rank 0", "rank 1", "'a'", "'b'", line_of(program, 5))
+    first, *_ = (warning for caught in run_ranks(program) for warning in caught)
+    assert isinstance(first, npurt.CommOrderWarning)
+    assert_names(first, "rank 0", "rank 1", "'a'", "'b'", line_of(program, 7))
