@@ -26,6 +26,8 @@ class Interrupter:
             sys.unraisablehook = unraisable_hook
 
     def _profile(self, frame, event, argument):
+        if event == "call" and sys.version_info < (3, 11) and frame.f_lasti >= 0:
+            return  # raising here would end the resumed generator without its `finally`, which a signal never does
         if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
             self.remaining -= 1
             if self.remaining == 0:

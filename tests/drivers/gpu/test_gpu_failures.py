@@ -142,7 +142,7 @@ def test_a_fault_reaches_every_wait_and_exit_adds_nothing(run_on_gpu, driver):
     source = f"""{PRELUDE}
     x, stream = npurt.Device(0).zeros(4), npurt.Device(0).create_stream()
     with npurt.testing.hold(stream):
-        npurt.kernel(print)("ran", stream=stream)
+        npurt.kernel(lambda: print("ran"))(stream=stream)
         event = stream.record()
         gpu.standin_fault(0)
     attempt(event.synchronize), attempt(x.numpy)
