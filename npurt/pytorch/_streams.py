@@ -142,6 +142,9 @@ def next_stream_id(device: int, *, is_high_priority: bool = False) -> int:
 def new_private_stream(device: int, name: str | None = None) -> tuple[int, TorchStream]:
     """Make a stream outside a device's pool, as a process group or a vendor's call does. Return its number with it."""
     table = _current_table()
+    for key, stream in list(table.items()):
+        if stream.is_external and stream.state.is_closed:
+            table.pop(key, None)
     number = next(table.external_numbers)
     return number, table.create(device, number, name)
 

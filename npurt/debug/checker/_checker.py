@@ -85,8 +85,8 @@ class Checker(Observer):
         with self._lock:
             self._last_checked = operation.label
             self._check_accesses(operation)
-            if (info := operation.comm_info) is not None and info.is_collective and not info.may_overlap:
-                self._collectives.check(operation)
+            if (info := operation.comm_info) is not None and info.is_collective:
+                self._collectives.check(operation, may_overlap=info.may_overlap)
 
     def queued(self, operation: Operation) -> None:
         with self._lock:

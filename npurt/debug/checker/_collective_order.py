@@ -17,12 +17,13 @@ class CollectiveOrder:
         self._latest: dict[DeviceState, dict[str, Access]] = {}
         self._warned: set[frozenset[Site]] = set()
 
-    def check(self, operation: Operation) -> None:
+    def check(self, operation: Operation, *, may_overlap: bool) -> None:
+        """Warn if a collective is unordered with another, and forget those that the program has waited for."""
         latest = self._latest.get(operation.stream.device, {})
         for communicator, other in list(latest.items()):
             if not other.is_unsynchronized:
                 del latest[communicator]
-            elif not other.precedes(operation.stream, operation.clock):
+            elif not may_overlap and not other.precedes(operation.stream, operation.clock):
                 pair = frozenset({other.label.site, operation.site})
                 if pair not in self._warned and not is_suppressed():
                     message = unordered_collectives(operation.label, operation.stream, other)

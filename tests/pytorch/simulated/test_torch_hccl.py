@@ -1,6 +1,7 @@
 """The calls of the "hccl" backend, and the mistakes in their use that are reported."""
 
 import datetime
+import gc
 import os
 import signal
 import warnings
@@ -13,6 +14,7 @@ from ranks import line_of, run_cleanly, run_ranks
 
 import npurt
 import torch_npu
+from npurt.engine import StreamState
 from support import assert_names, free_port
 
 Op = dist.ReduceOp
@@ -167,6 +169,21 @@ def test_one_group_can_have_gloo_for_the_cpu():
         dist.destroy_process_group()
 
     run_cleanly(program, 2, "cpu:gloo,npu:hccl")
+
+
+def test_destroyed_groups_leave_no_streams_behind():
+    def program(rank):
+        counts = []
+        for _ in range(5):
+            dist.all_reduce(npu([1]), group=(group := dist.new_group()), async_op=True).get_future().wait()
+            dist.destroy_process_group(group)
+            torch.npu.synchronize()
+            gc.collect()
+            counts.append(sum(type(each) is StreamState for each in gc.get_objects()))
+        assert counts[-1] == counts[1]
+        dist.barrier()
+
+    run_cleanly(program)
 
 
 def test_a_job_can_start_again_on_the_same_store_and_without_naming_a_backend():
