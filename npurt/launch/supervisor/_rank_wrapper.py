@@ -51,9 +51,11 @@ def _become(program: str, arguments: list[str]) -> None:
 
 
 def _main(report_fd: int, kind: str, target: str, arguments: list[str]) -> None:
+    wrappers = (globals(), vars(runpy))  # not by `__file__`, which Python 3.14 deletes before it calls the hook
+
     def report(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         """Hand the traceback to the launcher, which prints causes before their consequences."""
-        while frames is not None and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+        while frames is not None and any(frames.tb_frame.f_globals is each for each in wrappers):
             frames = frames.tb_next
         is_consequence = isinstance(error, getattr(sys.modules.get("npurt"), "PeerError", ()))
         text = f"{is_consequence:d}" + "".join(traceback.format_exception(kind, error, frames))
