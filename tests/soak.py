@@ -189,7 +189,7 @@ def fault_job(options, kind, victim, delay):
         elif words[1] == "finished":
             outcomes.append("survivors that had finished")
         else:
-            assert f"rank {victim} " in words[1], transcript
+            assert re.search(rf"rank {victim}\b", words[1]), transcript
             outcomes.append("survivors that named the rank")
     return outcomes, ended - float(injected[1])
 
