@@ -23,4 +23,19 @@ HELPERS = f"""
         while frame and frame.f_code.co_name != function:
             frame = frame.f_back
         return frame is not None
+    def fail_each_call(library, program):
+        # Yields each function's name with what its failure raised. Counting by name keeps polls from shifting the rest.
+        program(), library.standin_start_log(), program()
+        for name in dict.fromkeys(library.standin_end_log().split()):
+            for nth in range(1, 10_000):
+                library.standin_fail(name, nth)
+                try:
+                    error = program()
+                except npurt.NpurtError as raised:
+                    error = raised.with_traceback(None)
+                if not library.standin_failed_call():
+                    assert error is None, error
+                    break
+                yield name.decode(), error
+        library.standin_fail(b"", 0)
 """

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from acl_programs import PRELUDE
+from acl_programs import HELPERS, PRELUDE
 
 from support import NPURT, PYTHON, ROOT, assert_names, run, run_cleanly, started
 
@@ -42,7 +42,10 @@ def test_an_operation_makes_few_calls_and_sets_the_context_once(standin, script)
     """)
     logs = [line.split() for line in run_cleanly(PYTHON, program, **standin(85)).splitlines()]
     # An addition's four descriptors are destroyed later, in a batch. Under another context, it is set and restored.
-    assert [len(calls) for calls in logs] == [7, 6, 9, 8], logs
+    # A collective asks whether the previous one has ended, unless a slow wait has found that out already.
+    queries = [calls.count("aclrtQueryEventStatus") for calls in logs]
+    assert [len(calls) - count for calls, count in zip(logs, queries, strict=True)] == [7, 5, 9, 7], logs
+    assert queries[::2] == [0, 0] and max(queries) <= 1, logs
     assert [calls.count("aclrtGetCurrentContext") for calls in logs] == [1] * 4
 
 
@@ -104,23 +107,14 @@ SMALL_PROGRAM = """
 
 def test_a_failure_at_any_call_is_a_driver_error(standin, script):
     program = script(
-        PRELUDE
+        HELPERS
         + SMALL_PROGRAM
         + """
     acl.standin_failed_call.restype = ctypes.c_char_p
-    program()
-    for count in range(1, 10_000):
-        acl.standin_fail_in(count)
-        try:
-            program()
-            outcome = "nothing"
-        except npurt.DriverError as error:
-            outcome = f"{error.call} {'injected failure' in str(error) and error.call in str(error)}"
-        if not (failed := acl.standin_failed_call().decode()):
-            break
-        print(failed, outcome)
-        assert not [thread for thread in threading.enumerate() if "(device" in thread.name], failed
-    acl.standin_fail_in(0)
+    for call, error in fail_each_call(acl, program):
+        is_told = isinstance(error, npurt.DriverError) and "injected failure" in str(error) and call in str(error)
+        print(call, getattr(error, "call", "nothing"), is_told)
+        assert not [thread for thread in threading.enumerate() if "(device" in thread.name], call
     """
     )
     lines = [line.split() for line in run(PYTHON, program, **standin(85)).stdout.splitlines()]

@@ -169,18 +169,8 @@ def test_a_failure_at_any_call_is_raised_unless_no_work_depends_on_it(gpu_standi
                 stream.wait(device.default_stream)
                 npurt.kernel(writes="y")(lambda y: y.fill(y.sum()))(x, stream=stream)
                 assert npurt.ops.matmul(x, x.T, stream=stream).numpy(stream=stream).item() == 50
-    program()
-    for count in range(1, 10_000):
-        gpu.standin_fail_in(count)
-        try:
-            program()
-            outcome = "nothing"
-        except npurt.NpurtError as error:
-            outcome = "raised"
-        if not (failed := gpu.standin_failed_call().decode()):
-            break
-        print(failed, outcome)
-    gpu.standin_fail_in(0)
+    for call, error in fail_each_call(gpu, program):
+        print(call, "nothing" if error is None else "raised")
     """)
     lines = [line.split() for line in run(PYTHON, program, **gpu_standin("cuda")).stdout.splitlines()]
     assert len({call for call, _ in lines}) > 40

@@ -6,8 +6,8 @@ static __thread char message[512], handed_out[512];
 static __thread const char *current_call;
 static Handle *handles;
 static int misuses, blocked;
-static long calls, fail_at;
-static char failed_call[64], call_log[1 << 16];
+static long calls, until_failure;
+static char failing_call[64], failed_call[64], call_log[1 << 16];
 static size_t logged;
 static bool is_logging;
 static struct { const char *name; long count; } counts[256];
@@ -49,7 +49,7 @@ int begin_call(const char *name, int injected_status) {
     log_call(current_call = name);
     const char *stub = getenv("STANDIN_STUB"), *first = getenv("STANDIN_FAIL_AT");
     if (stub) return atoi(stub) ? atoi(stub) : -1;
-    if (++calls == (first ? atol(first) : fail_at)) {
+    if (first ? ++calls == atol(first) : !strcmp(name, failing_call) && --until_failure == 0) {
         snprintf(failed_call, sizeof failed_call, "%s", name);
         return explain(injected_status, "injected failure");
     }
@@ -90,7 +90,12 @@ void standin_start_log(void) { is_logging = true, call_log[logged = 0] = 0; }
 const char *standin_end_log(void) { return is_logging = false, call_log; }
 int standin_misuses(void) { return misuses; }
 const char *standin_failed_call(void) { return failed_call; }
-void standin_fail_in(long count) { fail_at = count ? calls + count : 0, failed_call[0] = 0; }
+
+/* Have the nth call of a function from now on fail. */
+void standin_fail(const char *name, int nth) {
+    snprintf(failing_call, sizeof failing_call, "%s", name);
+    until_failure = nth, failed_call[0] = 0;
+}
 
 int standin_count(const char *name) {
     for (int index = 0; counts[index].name; index++)
