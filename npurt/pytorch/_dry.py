@@ -68,7 +68,7 @@ class DryCall:
                 f"computed.{format_callers(site)}\nFor the dry run, take them from tensors of at most 1 MiB that do "
                 "not depend on larger ones, or give the result a fixed shape"
             )
-        is_item = name == "item"
+        is_item = self._schema.name == "_local_scalar_dense"
         warn_of_missing_values(Label(name, site), span_of(tensor), None if is_item else "False")
         if not is_item or tensor.dtype is torch.bool:
             return False
