@@ -28,8 +28,8 @@ class Interrupter:
     def _profile(self, frame, event, argument):
         if event == "call" and sys.version_info < (3, 11) and frame.f_lasti >= 0:
             return  # raising here would end the resumed generator without its `finally`, which a signal never does
-        if event == "c_return" and argument.__name__ == "__enter__":
-            return  # CPython runs no handler between a lock's `__enter__` and its block, except by a bug in 3.14
+        if event == "c_return" and sys.version_info >= (3, 14) and argument.__name__ == "__enter__":
+            return  # `with` now reports this call, and only a bug in 3.14 runs a handler between it and the block
         if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
             self.remaining -= 1
             if self.remaining == 0:
